@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DESCRIPTORS := paramreg/proto/descriptors.binpb
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos $(sort $(wildcard protos/*.proto protos/*/*/*.proto))
+
+.PHONY: demo test lint protos bench clean
+
+demo: $(VENV)/has-examples
+	$(BIN)/python examples/siamese.py
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+lint: $(VENV)/has-test $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(PROTOC) --descriptor_set_out=$(VENV)/descriptors.binpb
+	@cmp $(VENV)/descriptors.binpb $(DESCRIPTORS) || { echo "Run 'make protos'."; exit 1; }
+
+protos: $(VENV)/has-lint
+	$(PROTOC) --descriptor_set_out=$(DESCRIPTORS)
+
+bench: $(VENV)/has-test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist out *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Each target installs only the extra that it needs.
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,107 @@
+"""The exception family, and the source locations that messages point to."""
+
+import difflib
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import NamedTuple
+
+
+class ParamregError(Exception):
+    """Base of every error that a user can cause."""
+
+
+class SharingError(ParamregError):
+    """Two requests, rules or stored values disagree about one parameter."""
+
+
+class ShapeError(ParamregError):
+    """A shape or dtype does not fit where it is used."""
+
+
+class FormatError(ParamregError):
+    """A file is of the wrong kind, damaged, or does not fit the model."""
+
+
+class UnknownNameError(ParamregError, KeyError):
+    """No blob or parameter has this name. A `KeyError`, so that mappings behave."""
+
+    __str__ = Exception.__str__
+
+
+class UnknownOperatorError(ParamregError, AttributeError):
+    """No operator has this name. An `AttributeError`, so that `hasattr` behaves."""
+
+
+class ParamregWarning(UserWarning):
+    """Base of every warning that paramreg gives."""
+
+
+class UnusedSharingWarning(ParamregWarning):
+    """A sharing rule matched no parameter, which usually means a typo."""
+
+
+class Site(NamedTuple):
+    """A line of the user's program or model file."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        name = os.path.basename(self.file)
+        return f"{name}:{self.line}" if self.line else name
+
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_blamed: ContextVar[Site | None] = ContextVar("blamed", default=None)
+
+
+def call_site() -> Site:
+    """The innermost caller outside this package, unless `blame` names another place."""
+    site = _blamed.get()
+    if site is not None:
+        return site
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
+        frame = frame.f_back
+    return tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno))
+
+
+@contextmanager
+def blame(site: Site) -> Iterator[None]:
+    """Attribute everything built in this block to `site`, such as a line of a YAML file."""
+    token = _blamed.set(site)
+    try:
+        yield
+    finally:
+        _blamed.reset(token)
+
+
+def warn(message: str, category: type[Warning] = ParamregWarning) -> None:
+    """Warn at the user's line."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest names, with a leading space, or nothing."""
+    known = list(dict.fromkeys(known))
+    lower = name.lower()
+    near = [other for other in known if other.lower() == lower]
+    near = near or [k for k in known if k.endswith("/" + name) or name.endswith("/" + k)][:3]
+    near = near or difflib.get_close_matches(name, known, n=3)
+    return f" Did you mean {' or '.join(repr(str(other)) for other in near)}?" if near else ""
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Quoted names for a message, cut short when there are many."""
+    quoted = [repr(str(name)) for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more

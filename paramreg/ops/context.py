@@ -1,0 +1,62 @@
+"""What a kernel may ask of the run that it is part of."""
+
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from paramreg.errors import ParamregError
+from paramreg.graph import Op
+from paramreg.graph.streams import stream_key
+
+
+@dataclass
+class Environment:
+    """What all operators of one run share."""
+
+    #: With a node's name, this decides the numbers that the node draws in this run.
+    entropy: tuple[int, ...] = (0,)
+    allow_files: bool = False
+    #: The most bytes that one fill may ask for; None is the machine's physical memory.
+    max_memory: int | None = None
+    #: In a Caffe2 workspace: every blob by name, for operators such as Load with `load_all`.
+    blobs: MutableMapping[str, Any] | None = None
+
+
+@dataclass
+class Context:
+    """The first parameter of a kernel whose operator sets `takes_context`."""
+
+    op: Op
+    #: Tells this node from the others of its net.
+    label: str
+    environment: Environment
+    #: Lasts from run to run of one compiled net, like the members of a Caffe2 operator.
+    memory: dict[str, Any] = field(default_factory=dict)
+
+    def key(self) -> int:
+        """A random key that is this node's own in this run."""
+        return stream_key(*self.environment.entropy, self.label)
+
+    def generator(self) -> "np.random.Generator":
+        """Random numbers that are this node's own in this run."""
+        return np.random.Generator(np.random.SFC64(self.key()))
+
+    def remember(self, name: str, make: Callable[[], Any]) -> Any:
+        """What `make` gave on this node's first run."""
+        if name not in self.memory:
+            self.memory[name] = make()
+        return self.memory[name]
+
+    def require_files(self, path: str) -> None:
+        """Refuse to touch a file unless the caller allowed that."""
+        if not self.environment.allow_files:
+            raise ParamregError(
+                f"would open {path!r}, but this workspace does not let nets touch files; "
+                "if you trust the net, pass allow_files=True (--allow-files on the command line)"
+            )
+
+
+class Halt(Exception):
+    """Raised by a kernel to end the run early, keeping what it did so far."""

@@ -1,0 +1,105 @@
+"""Writing operators from inside the library: gradient rules and update rules."""
+
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from paramreg.errors import Site
+from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType
+from paramreg.graph.nodes import NO_ARGS
+from paramreg.graph.types import FLOAT32, is_float
+from paramreg.ops.arguments import dtype_code
+from paramreg.ops.base import lookup
+
+Gradient: TypeAlias = str | GradientSlice
+Gradients: TypeAlias = Sequence[Gradient | None]
+
+_TEMPORARY = "_autosplit_"
+
+
+def is_temporary(name: str) -> bool:
+    """Whether an `Emitter` made this name up."""
+    return _TEMPORARY in name
+
+
+class Emitter:
+    """Collects operators, unchecked: `emit.Mul([a, b])` adds one and returns its output's name.
+
+    The second parameter is the number of outputs (a tuple comes back for several) or their
+    names. Bookkeeping outputs are added, but not returned.
+    """
+
+    def __init__(self, taken: Container[str] = (), *, is_gradient: bool = False) -> None:
+        self.ops: list[Op] = []
+        #: Fresh names start with this, and operators are attributed to this site.
+        self.stem = "blob"
+        self.site: Site | None = None
+        self._taken = taken
+        self._is_gradient = is_gradient
+        self._count = 0
+
+    def fresh(self) -> str:
+        """A name that nothing uses."""
+        while True:
+            self._count += 1
+            name = f"{self.stem}{_TEMPORARY}{self._count}"
+            if name not in self._taken:
+                return name
+
+    def add(
+        self, kind: str, inputs: Sequence[str], outputs: int | Sequence[str] = 1, /, **args: Any
+    ) -> Any:
+        """Add an operator of type `kind`."""
+        named = [self.fresh() for _ in range(outputs)] if isinstance(outputs, int) else outputs
+        extra = [self.fresh() for _ in range(_least_outputs(kind) - len(named))]
+        self.ops.append(
+            Op(kind, tuple(inputs), (*named, *extra), args or NO_ARGS, self.site, self._is_gradient)
+        )
+        return named[0] if len(named) == 1 else tuple(named)
+
+    def __getattr__(self, kind: str) -> Callable[..., Any]:
+        if not kind[0].isupper():
+            raise AttributeError(kind)
+        method = vars(self)[kind] = functools.partial(self.add, kind)
+        return method
+
+
+@functools.cache
+def _least_outputs(kind: str) -> int:
+    return sum(slot.mark in ("", "~") for slot in lookup(kind).signature()[1])
+
+
+class Backward(Emitter):
+    """What a gradient rule sees of its node, and emits operators on.
+
+    Shapes are often unknown here (Caffe2 programs declare none), so a rule must not need them.
+    A rule returns gradients and never sums those of different uses: the gradient pass does.
+    """
+
+    def __init__(self, taken: Container[str], types: Mapping[str, TensorType]) -> None:
+        super().__init__(taken, is_gradient=True)
+        self._types = types
+        #: The node's blobs, as they were when it ran, and its arguments.
+        self.inputs: Sequence[str] = ()
+        self.outputs: Sequence[str] = ()
+        self.args: Mapping[str, Any] = NO_ARGS
+        #: Each output's dense gradient, or None if the loss does not depend on it.
+        self.grads: Sequence[str | None] = ()
+        #: Whether each input's gradient is needed. Operators that serve no need are dropped.
+        self.needs: Sequence[bool] = ()
+        #: Emitted blobs that are known to be one axis of int64 ids.
+        self.flat: set[str] = set()
+
+    def grad(self, position: int = 0) -> str:
+        """An output's gradient, as zeros if it has none."""
+        return self.grads[position] or self.filled(self.outputs[position], 0.0)
+
+    def type_of(self, blob: str) -> TensorType:
+        """What is known of one of the node's inputs or outputs."""
+        return self._types.get(blob, UNKNOWN)
+
+    def filled(self, like: str, value: float) -> str:
+        """A constant with the shape and dtype of one of the node's inputs or outputs."""
+        dtype = self.type_of(like).dtype
+        args = {"dtype": dtype_code(dtype)} if is_float(dtype) and dtype != FLOAT32 else {}
+        return str(self.ConstantFill([like], value=float(value), **args))

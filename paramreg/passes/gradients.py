@@ -1,0 +1,261 @@
+"""Reverse-mode differentiation of a list of operators."""
+
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from paramreg.errors import ParamregError
+from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType, Versions, fresh_name
+from paramreg.graph.types import is_float
+from paramreg.ops import OPERATORS, Operator, bind
+from paramreg.ops.base import in_operator
+from paramreg.ops.emit import Backward, Gradient
+from paramreg.passes import sums
+from paramreg.passes.shapes import args_key, infer_values
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to differentiate, and in which form the gradients are wanted."""
+
+    #: Each loss, with its head gradient or None for ones.
+    losses: Sequence[tuple[str, Gradient | None]]
+    #: The blobs whose gradients are wanted; None means all, as in Caffe2. A blob that is
+    #: overwritten stands for the value that came from outside, if any did, else for its last.
+    wrt: Collection[str] | None = None
+    #: What is known of the blobs that come from outside. Without any, no types are inferred.
+    types: Mapping[str, TensorType] = field(default_factory=dict)
+    infer: bool = True
+    #: Blobs whose gradient must be dense, and blobs that only lookups may use.
+    dense: Container[str] = ()
+    sparse: Container[str] = ()
+    #: Whether sparse gradients come flat, with each row once.
+    merge_rows: bool = True
+    #: Names beyond the operators' own that new blobs must avoid.
+    reserved: Collection[str] = ()
+    #: Whether `x_grad` may overwrite a blob of that name, as in Caffe2.
+    reuse_names: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    """The operators that compute the gradients, and the blobs that hold them."""
+
+    #: The given operators, plus a Copy of each value that a gradient needs and a later
+    #: operator overwrites. The same object if there is no such value.
+    forward: Sequence[Op]
+    backward: list[Op]
+    gradients: dict[str, Gradient]
+
+
+def differentiate(ops: Sequence[Op], request: Request) -> Result:
+    """The gradients of the sum of the request's losses. Blobs that do not affect it get none."""
+    return _Pass(ops, request).run()
+
+
+class _Pass:
+    """Walks the operators backwards, on names that tell each blob's versions apart."""
+
+    def __init__(self, ops: Sequence[Op], request: Request) -> None:
+        self.ops, self.request = ops, request
+        self.versions = versions = Versions(ops)
+        self.taken = {*versions.final, *request.reserved, *request.types}
+        self.labels = self._label_values()
+        self.types = dict(request.types)
+        if request.infer:
+            self.types.update(zip(self.labels, infer_values(versions, request.types)))
+        self.g = Backward(self.taken, self.types)
+        self.parts: dict[str, list[Gradient]] = {}
+        self.totals: dict[str, Gradient] = {}
+        self.bound: dict[Hashable, Operator] = {}
+
+    def run(self) -> Result:
+        targets = self._targets()
+        active = self._downstream_of(targets)
+        self._seed_losses()
+        for index in reversed(range(len(self.ops))):
+            self._step_back(index, active)
+        for label, name in targets.items():
+            self._finish(label, name)
+        gradients = {name: self.totals[at] for at, name in targets.items() if at in self.totals}
+        backward, gradients = self._name_results(self._prune(gradients), gradients)
+        return Result(self._keep_overwritten(backward, gradients), backward, gradients)
+
+    def _label_values(self) -> list[str]:
+        """A unique name per value. A blob's last value keeps the blob's name."""
+        labels = list(self.versions.names)
+        for value, name in enumerate(labels):
+            if self.versions.final[name] != value:
+                labels[value] = fresh_name(f"{name}_autosplit_v{value}", self.taken)
+                self.taken.add(labels[value])
+        return labels
+
+    def _targets(self) -> dict[str, str]:
+        """The label of each value whose gradient is wanted, with its blob's name."""
+        external, final = self.versions.external, self.versions.final
+        if self.request.wrt is None:  # Caffe2 names the gradient of a blob's first version.
+            first = dict(zip(reversed(self.versions.names), reversed(self.labels)))
+            return {first[name]: name for name in final}
+        return {
+            self.labels[external.get(name, final[name])] if name in final else name: name
+            for name in self.request.wrt
+        }
+
+    def _downstream_of(self, targets: Collection[str]) -> set[str]:
+        """The values that a change in `targets` can reach."""
+        active, labels = set(targets), self.labels
+        if self.request.wrt is None:
+            return set(labels)
+        for op, reads, writes in zip(self.ops, self.versions.reads, self.versions.writes):
+            blocks = OPERATORS.get(op.type, Operator).stops_gradient
+            if not blocks and any(labels[value] in active for value in reads):
+                for value in writes:
+                    dtype = self.types.get(labels[value], UNKNOWN).dtype
+                    if dtype is None or is_float(dtype):
+                        active.add(labels[value])
+        return active
+
+    def _seed_losses(self) -> None:
+        for loss, head in self.request.losses:
+            self.g.stem = f"{loss}_grad"
+            self.parts.setdefault(loss, []).append(head or self.g.filled(loss, 1.0))
+
+    def _step_back(self, index: int, active: Container[str]) -> None:
+        """Turn the gradients of one operator's outputs into those of its inputs."""
+        op, g, labels = self.ops[index], self.g, self.labels
+        outputs = [labels[value] for value in self.versions.writes[index]]
+        if not any([label in self.parts for label in outputs]):
+            return
+        inputs = [labels[value] for value in self.versions.reads[index]]
+        needs = [label in active for label in inputs]
+        if not any(needs) or OPERATORS.get(op.type, Operator).stops_gradient:
+            return
+        operator = self._bind(op)
+        g.stem, g.site = f"{op.outputs[0]}_grad", op.site
+        g.grads = [self._dense_total(label) for label in outputs]
+        g.inputs, g.outputs, g.needs, g.args = inputs, outputs, needs, operator.args
+        try:
+            results = operator.gradient(g)
+        except ParamregError as error:
+            raise self._explain(op, error) from None
+        for name, label, needed, part in zip(op.inputs, inputs, needs, results):
+            if needed and part is not None:
+                if isinstance(part, str) and name in self.request.sparse:
+                    raise ParamregError(
+                        f"{name!r} is declared SPARSE, but {op} uses all of it. Only lookups may "
+                        "use it; leave out param_type to allow both."
+                    )
+                self.parts.setdefault(label, []).append(part)
+
+    def _bind(self, op: Op) -> Operator:
+        key = (op.type, args_key(op.args), len(op.inputs), len(op.outputs))
+        try:
+            operator = self.bound.get(key)
+        except TypeError:
+            return bind(op)
+        if operator is None:
+            operator = self.bound[key] = bind(op)
+        return operator
+
+    @staticmethod
+    def _explain(op: Op, error: ParamregError) -> ParamregError:
+        if op.is_gradient and op.type.endswith("Gradient"):
+            forward = op.type.removesuffix("Gradient")
+            error = ParamregError(f"{error}, so {forward} has no second-order gradient")
+        return in_operator(op, error)
+
+    def _dense_total(self, label: str) -> str | None:
+        if label not in self.parts:
+            return None
+        summed = sums.total(self.g, label, self.parts.pop(label))
+        dense = self.totals[label] = sums.densified(self.g, label, summed)
+        return dense
+
+    def _finish(self, label: str, name: str) -> None:
+        """Sum the gradient of a value that no operator passed on."""
+        if label not in self.parts:
+            return
+        g = self.g
+        g.stem, g.site = f"{name}_grad", None
+        summed = sums.total(g, label, self.parts.pop(label))
+        if name in self.request.dense:
+            summed = sums.densified(g, label, summed)
+        elif isinstance(summed, GradientSlice) and self.request.merge_rows:
+            summed = sums.merged(g, sums.flattened(g, label, summed))
+        self.totals[label] = summed
+
+    def _prune(self, gradients: Mapping[str, Gradient]) -> list[Op]:
+        """The emitted operators that `gradients` need."""
+        needed = {blob for gradient in gradients.values() for blob in blobs_of(gradient)}
+        kept = []
+        for op in reversed(self.g.ops):
+            if not needed.isdisjoint(op.outputs):
+                needed.update(op.inputs)
+                kept.append(op)
+        return kept[::-1]
+
+    def _name_results(
+        self, ops: list[Op], gradients: Mapping[str, Gradient]
+    ) -> tuple[list[Op], dict[str, Gradient]]:
+        """Give each wanted gradient a blob of its own, named `<blob>_grad`."""
+        unnamed = {name for op in ops for name in op.outputs}
+        names: dict[str, str] = {}
+        copies: list[Op] = []
+
+        def claim(blob: str, wish: str) -> str:
+            name = wish if self.request.reuse_names else fresh_name(wish, self.taken)
+            self.taken.add(name)
+            if blob in unnamed:
+                unnamed.remove(blob)
+                names[blob] = name
+            elif blob != name:  # An operator passed its own gradient on, as Sum does.
+                copies.append(Op("Copy", (blob,), (name,), is_gradient=True))
+            return name
+
+        named: dict[str, Gradient] = {}
+        for name, gradient in gradients.items():
+            if isinstance(gradient, str):
+                named[name] = claim(gradient, f"{name}_grad")
+            else:
+                indices = gradient.indices
+                if indices in unnamed:
+                    indices = claim(indices, f"{name}_grad_indices")
+                values = claim(gradient.values, f"{name}_grad_values")
+                named[name] = GradientSlice(names.get(indices, indices), values)
+        get = names.get
+        return [
+            Op(
+                op.type,
+                tuple([get(name, name) for name in op.inputs]),
+                tuple([get(name, name) for name in op.outputs]),
+                op.args,
+                op.site,
+                True,
+            )
+            for op in ops + copies
+        ], named
+
+    def _keep_overwritten(
+        self, backward: Sequence[Op], gradients: Mapping[str, Gradient]
+    ) -> Sequence[Op]:
+        """The forward operators, copying aside each overwritten value that is still needed."""
+        versions = self.versions
+        stale = {at for at, name in zip(self.labels, versions.names) if at != name}
+        if stale:
+            read = {name for op in backward for name in op.inputs}
+            stale &= read.union(*map(blobs_of, gradients.values()))
+        if not stale:
+            return self.ops
+        current = {name: self.labels[value] for name, value in versions.external.items()}
+        forward = []
+        for op, writes in zip(self.ops, versions.writes):
+            for name, value in zip(op.outputs, writes):
+                if current.get(name) in stale:
+                    forward.append(Op("Copy", (name,), (current[name],), site=op.site))
+                current[name] = self.labels[value]
+            forward.append(op)
+        return forward
+
+
+def blobs_of(gradient: Gradient) -> tuple[str, ...]:
+    """The one or two blobs that hold a gradient."""
+    return (gradient,) if isinstance(gradient, str) else gradient

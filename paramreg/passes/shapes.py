@@ -1,0 +1,81 @@
+"""Shape and dtype inference."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from paramreg.errors import ParamregError, ShapeError
+from paramreg.graph import UNKNOWN, Op, TensorType, Versions
+from paramreg.ops import OPERATORS, Operator, bind
+from paramreg.ops.base import in_operator
+from paramreg.ops.shapes import Tensor
+
+_REMEMBERED = 1 << 14
+_known: dict[Hashable, tuple[TensorType, ...]] = {}
+
+
+def args_key(args: Mapping[str, Any]) -> Hashable:
+    """Equal for equal arguments; tells 1 from 1.0. Hashing it fails if they hold an array."""
+    return (*args.items(), *map(type, args.values())) if args else ()
+
+
+def infer_op(op: Op, inputs: tuple[TensorType, ...]) -> tuple[TensorType, ...]:
+    """The types of a node's outputs. Those of an unknown operator are unknown.
+
+    Nets repeat a few kinds of node many times, so results are remembered.
+    """
+    definition = OPERATORS.get(op.type)
+    if definition is None:
+        return (UNKNOWN,) * len(op.outputs)
+    key = (definition, args_key(op.args), inputs, len(op.outputs))
+    try:
+        outputs = _known.get(key)
+    except TypeError:
+        return _infer(op, bind(op), inputs)
+    if outputs is None:
+        if len(_known) >= _REMEMBERED:
+            _known.clear()
+        outputs = _known[key] = _infer(op, bind(op), inputs)
+    return outputs
+
+
+def _infer(op: Op, operator: Operator, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
+    known = [
+        Tensor(t.shape, t.dtype) for t in inputs if t.shape is not None and t.dtype is not None
+    ]
+    if len(known) < len(inputs):
+        outputs = [TensorType(None, d) for d in operator.infer_dtypes(*[t.dtype for t in inputs])]
+    else:
+        try:
+            result = operator.infer(*known)
+        except (ParamregError, IndexError, ValueError, ArithmeticError) as error:
+            # Rules of gradient operators trust their inputs, which a damaged file can belie.
+            cause = error if isinstance(error, ParamregError) else ShapeError("inputs do not fit")
+            told = in_operator(op, cause)
+            lines = [f"\n  {name}: {kind}" for name, kind in zip(op.inputs[:8], inputs)]
+            raise type(told)(str(told) + "".join(lines)) from None
+        listed = [result] if isinstance(result, Tensor | TensorType) else result
+        outputs = [
+            TensorType(None if shape is None else tuple(shape), dtype) for shape, dtype in listed
+        ]
+    missing = len(op.outputs) - len(outputs)
+    return (*outputs[: len(op.outputs)], *[UNKNOWN] * missing)
+
+
+def infer_values(versions: Versions, external: Mapping[str, TensorType]) -> list[TensorType]:
+    """The type of every value, given those of the blobs that come from outside."""
+    types = [UNKNOWN] * len(versions.names)
+    for name, value in versions.external.items():
+        types[value] = external.get(name, UNKNOWN)
+    for op, reads, writes in zip(versions.ops, versions.reads, versions.writes):
+        for value, kind in zip(writes, infer_op(op, tuple([types[read] for read in reads]))):
+            types[value] = kind
+    return types
+
+
+def infer_blobs(ops: Iterable[Op], external: Mapping[str, TensorType]) -> dict[str, TensorType]:
+    """The type that each blob has after `ops`, those of `external` included."""
+    types = dict(external)
+    for op in ops:
+        inputs = tuple([types.get(name, UNKNOWN) for name in op.inputs])
+        types.update(zip(op.outputs, infer_op(op, inputs)))
+    return types

@@ -1,0 +1,61 @@
+"""Summing the gradients of one blob: dense with dense, sparse with sparse, and both."""
+
+from collections.abc import Sequence
+
+from paramreg.graph import GradientSlice
+from paramreg.graph.types import INT64
+from paramreg.ops.arguments import dtype_code
+from paramreg.ops.emit import Backward, Emitter, Gradient
+
+
+def total(g: Backward, blob: str, parts: Sequence[Gradient]) -> Gradient:
+    """The sum of the gradients of all uses of `blob`. It is sparse if all of them are."""
+    if len(parts) == 1:
+        return parts[0]
+    dense = [part for part in parts if isinstance(part, str)]
+    sparse = [part for part in parts if isinstance(part, GradientSlice)]
+    if not dense:
+        return _joined(g, blob, sparse)
+    if sparse:
+        dense.append(densified(g, blob, _joined(g, blob, sparse)))
+    return str(g.Sum(dense))
+
+
+def densified(g: Backward, blob: str, gradient: Gradient) -> str:
+    """The gradient of `blob` as a tensor of its shape."""
+    if isinstance(gradient, str):
+        return gradient
+    return str(g.SparseToDense([*flattened(g, blob, gradient), blob]))
+
+
+def merged(g: Emitter, gradient: GradientSlice) -> GradientSlice:
+    """A flat slice with each row once, in ascending order."""
+    rows, places = g.Unique([gradient.indices], 2)
+    return GradientSlice(rows, g.UnsortedSegmentSum([gradient.values, places]))
+
+
+def flattened(g: Backward, blob: str, gradient: GradientSlice) -> GradientSlice:
+    """The slice with one axis of int64 ids, whatever rank and integer type the lookup had."""
+    indices, values = gradient
+    if indices in g.flat:
+        return gradient
+    shape, dtype = g.type_of(indices)
+    if shape is None or len(shape) != 1:
+        indices = g.FlattenToVec([indices])
+        table = g.type_of(blob).shape
+        if table is not None and all(table[1:]):
+            values = g.Reshape([values], shape=(-1, *table[1:]))
+        else:
+            values = g.ResizeLike([values, g.Gather([blob, indices])])
+    if dtype is None or dtype != INT64:
+        indices = g.Cast([indices], to=dtype_code(INT64))
+    return GradientSlice(indices, values)
+
+
+def _joined(g: Backward, blob: str, slices: Sequence[GradientSlice]) -> GradientSlice:
+    if len(slices) == 1:
+        return slices[0]
+    indices, values = zip(*[flattened(g, blob, part) for part in slices])
+    joined = GradientSlice(g.Concat(indices, axis=0), g.Concat(values, axis=0))
+    g.flat.add(joined.indices)
+    return joined

@@ -1,0 +1,27 @@
+"""Message classes from a private descriptor pool.
+
+The pool is private so that it coexists with real Caffe2, and it is built from plain descriptors
+so that it works with any protobuf runtime. `make protos` generates them from `protos/`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+POOL: Any = descriptor_pool.DescriptorPool()
+_descriptors = Path(__file__).with_name("descriptors.binpb").read_bytes()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(_descriptors).file:
+    POOL.Add(_file)
+
+
+def message_class(full_name: str) -> Any:
+    """The class of a message, such as 'caffe2.NetDef'."""
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
+
+
+Argument = message_class("caffe2.Argument")
+NetDef = message_class("caffe2.NetDef")
+OperatorDef = message_class("caffe2.OperatorDef")
+Manifest = message_class("paramreg.Manifest")
+PackedFloats = message_class("paramreg.PackedFloats")
