@@ -1,0 +1,206 @@
+"""Operators that measure, reorder or repeat axes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from paramreg.errors import ParamregError, ShapeError
+from paramreg.graph import Array, Dim, DType, TensorType
+from paramreg.graph.types import INT64, require_memory
+from paramreg.ops.arguments import Ints
+from paramreg.ops.base import Operator, register_op
+from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.casts import KeepsDType
+from paramreg.ops.emit import Backward, Gradients
+from paramreg.ops.reshaping import shaped_by
+from paramreg.ops.shapes import Tensor, broadcast, canonical_axis, count, require, require_integer
+
+
+class _Measure(Operator):
+    stops_gradient = True
+
+    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
+        return [INT64]
+
+
+@register_op
+class Shape(_Measure):
+    """The sizes of X along `axes`, by default all, as int64."""
+
+    axes: Ints = ()
+
+    def infer(self, x: Tensor) -> Tensor:
+        for axis in self.axes:
+            canonical_axis(axis, x.rank)
+        return Tensor((len(self.axes) or x.rank,), INT64)
+
+    def run(self, x: Array) -> Array:
+        return np.array([x.shape[axis] for axis in self.axes] or x.shape, INT64)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.floats(*draw.shape()))
+        yield case(draw.floats(*draw.shape(3)), axes=(2, 0))
+
+
+@register_op
+class Size(_Measure):
+    """The number of elements of X, as an int64 scalar."""
+
+    def infer(self, x: Tensor) -> Tensor:
+        return Tensor((), INT64)
+
+    def run(self, x: Array) -> Array:
+        return np.array(x.size, INT64)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.floats(*draw.shape()))
+
+
+@register_op
+class Transpose(KeepsDType):
+    """X with its axes in the order `axes`, by default reversed."""
+
+    axes: Ints = ()
+
+    def setup(self) -> None:
+        if sorted(self.axes) != list(range(len(self.axes))):
+            raise ParamregError(f"axes={self.axes} must list each axis once, counting from 0")
+
+    def infer(self, x: Tensor) -> Tensor:
+        require(len(self.axes) in (0, x.rank), f"axes={self.axes} must list all {x.rank} axes")
+        return Tensor(tuple(x.shape[axis] for axis in self.axes) or x.shape[::-1], x.dtype)
+
+    def run(self, x: Array) -> Array:
+        return x.transpose(self.axes or None)
+
+    def gradient(self, g: Backward) -> Gradients:
+        inverse = {"axes": tuple(np.argsort(self.axes).tolist())} if self.axes else {}
+        return [g.Transpose([g.grad()], **inverse)]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.floats(*draw.shape()))
+        yield case(draw.floats(*draw.shape(4)), axes=draw.rng.permutation(4))
+
+
+@register_op
+class Expand(KeepsDType):
+    """X broadcast against the shape that the second input lists, where -1 keeps a size."""
+
+    inputs = "X shape:index"
+    checks_values = True
+
+    def infer(self, x: Tensor, shape: Tensor) -> TensorType:
+        free = shaped_by(shape, x.dtype, x.rank).shape
+        return TensorType(None if free is None else broadcast(x.shape, free), x.dtype)
+
+    def run(self, x: Array, shape: Array) -> Array:
+        wish = tuple(1 if dim == -1 else dim for dim in shape.tolist())
+        if min(wish, default=0) < 0:
+            raise ShapeError(f"the shape {shape.tolist()} may hold no negative number but -1")
+        result: Any = broadcast(x.shape, wish)
+        require_memory("the result", (count(result) or 0) * x.itemsize)
+        return np.broadcast_to(x, result)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.ExpandGradient([g.grad(), g.inputs[0]])]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        a, b, c = draw.shape(3)
+        yield case(draw.floats(b, 1), np.array([a, 1, c], INT64))
+        yield case(draw.floats(a, 1, c), np.array([b, -1], INT64))
+
+
+@register_op
+class ExpandGradient(KeepsDType):
+    """The gradient of Expand."""
+
+    inputs = "dY X"
+
+    def infer(self, dy: Tensor, x: Tensor) -> Tensor:
+        broadcast(dy.shape, x.shape)
+        return Tensor(x.shape, dy.dtype)
+
+    def run(self, dy: Array, x: Array) -> Array:
+        padded = (1,) * (dy.ndim - x.ndim) + x.shape
+        spread = tuple(axis for axis, dim in enumerate(padded) if dim == 1)
+        return np.reshape(dy.sum(spread, dy.dtype), x.shape)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.Expand([g.grad(), g.Shape([g.inputs[0]])])]
+
+
+class _Tiling(KeepsDType):
+    checks_values = True
+    tiles: int = 1
+    axis: int = 0
+
+    def resized(self, dim: int) -> int:
+        """The size that the tiled axis gets."""
+        raise NotImplementedError
+
+    def infer(self, x: Tensor, *given: Tensor) -> Tensor:
+        for tensor, label in zip(given, ("tiles", "axis")):
+            require_integer(tensor, label)
+            require(count(tensor.shape) in (1, None), f"{label} must hold one number")
+        if len(given) == 2:
+            return Tensor((None,) * x.rank, x.dtype)
+        require(self.tiles > 0, f"tiles must be positive, not {self.tiles}")
+        axis = canonical_axis(self.axis, x.rank)
+        shape: list[Dim] = list(x.shape)
+        dim = shape[axis]
+        shape[axis] = None if given or dim is None else self.resized(dim)
+        return Tensor(tuple(shape), x.dtype)
+
+    def settings(self, x: Array, given: Sequence[Array]) -> tuple[int, int]:
+        """`tiles` and `axis`, from the inputs that give them or else from the arguments."""
+        tiles = given[0].item() if given else self.tiles
+        require(tiles > 0, f"tiles must be positive, not {tiles}")
+        return tiles, canonical_axis(given[1].item() if len(given) > 1 else self.axis, x.ndim)
+
+
+@register_op
+class Tile(_Tiling):
+    """`tiles` copies of X, end to end along `axis`. Inputs may give both numbers."""
+
+    inputs = "X tiles:index? axis:index?"
+
+    def resized(self, dim: int) -> int:
+        return dim * self.tiles
+
+    def run(self, x: Array, *given: Array) -> Array:
+        tiles, axis = self.settings(x, given)
+        require_memory("the result", x.nbytes * tiles)
+        return np.tile(x, (tiles,) + (1,) * (x.ndim - axis - 1))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.TileGradient([g.grad(), *g.inputs[1:]], **g.args)]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        x, tiles = draw.floats(*draw.shape(3)), np.array([draw.dim()], "int32")
+        yield case(x, tiles=draw.dim(1, 3), axis=draw.dim(-1, 2))
+        yield case(x, tiles, axis=1)
+        yield case(x, tiles, draw.ints(3, 1))
+
+
+@register_op
+class TileGradient(_Tiling):
+    """The gradient of Tile."""
+
+    inputs = "dY tiles:index? axis:index?"
+
+    def resized(self, dim: int) -> int:
+        return dim // self.tiles
+
+    def run(self, dy: Array, *given: Array) -> Any:
+        tiles, axis = self.settings(dy, given)
+        shape = (*dy.shape[:axis], tiles, dy.shape[axis] // tiles, *dy.shape[axis + 1 :])
+        return dy.reshape(shape).sum(axis, dy.dtype)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.Tile([g.grad(), *g.inputs[1:]], **g.args)]
