@@ -1,0 +1,204 @@
+"""Finding repeated ids, and summing the rows that share one."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from paramreg.graph import Array, Dim, DType
+from paramreg.graph.types import FLOAT32, INT32, INT64, STRING, require_memory
+from paramreg.ops import jit
+from paramreg.ops.base import Operator, register_op
+from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.casts import KeepsDType
+from paramreg.ops.emit import Backward, Gradients
+from paramreg.ops.lookups import check_ids
+from paramreg.ops.shapes import Tensor, require, require_integer, require_rank, same_shape
+
+#: Below this many elements, setting up a cleverer method costs more than it saves.
+_FEW = 1 << 11
+
+
+def as_rows(x: Array) -> Array:
+    """`x` as a matrix with the same first axis."""
+    return x if x.ndim == 2 else x.reshape(len(x), math.prod(x.shape[1:]))
+
+
+def segment_sum(values: Array, segment_ids: Array, count: int) -> Array:
+    """`count` rows, each the sum of the `values` with its id. Ids out of range are refused.
+
+    The axes of `segment_ids` are the leading axes of `values`.
+    """
+    ids, tail = check_ids(segment_ids, count).ravel(), values.shape[segment_ids.ndim :]
+    rows = values.reshape(ids.size, math.prod(tail))
+    if rows.itemsize == 2 and rows.dtype.kind not in "iu":  # Half precision drops small terms.
+        rows = rows.astype(FLOAT32)
+    if jit.worthwhile(rows):
+        sums = np.empty((count, rows.shape[1]), FLOAT32)
+        _sum_rows(np.ascontiguousarray(rows), ids, sums)
+    elif rows.size < _FEW:
+        sums = np.zeros((count, rows.shape[1]), rows.dtype)
+        np.add.at(sums, ids, rows)
+    else:
+        from scipy.sparse import csc_matrix
+
+        ones, columns = np.ones(ids.size, rows.dtype), np.arange(ids.size + 1)
+        sums = csc_matrix((ones, ids, columns), (count, ids.size)) @ rows
+    return sums.astype(values.dtype, copy=False).reshape(count, *tail)
+
+
+@jit.loop
+def _sum_rows(rows: Array, ids: Array, sums: Array) -> None:
+    # Most rows of a sparse gradient occur once, so copying the first saves clearing `sums`.
+    started = np.zeros(len(sums), np.bool_)
+    for i in range(len(ids)):
+        row, total = rows[i], sums[ids[i]]
+        if started[ids[i]]:
+            for j in range(len(row)):
+                total[j] += row[j]
+        else:
+            started[ids[i]] = True
+            for j in range(len(row)):
+                total[j] = row[j]
+    for i in range(len(sums)):
+        if not started[i]:
+            sums[i] = 0
+
+
+def unique(ids: Array) -> tuple[Array, Array]:
+    """The distinct values of a vector of ids in ascending order, and the place of each id there."""
+    bits = ids.size.bit_length()
+    if ids.size < _FEW or ids.min() < 0 or int(ids.max()) >> (63 - bits):
+        distinct, inverse = np.unique(ids, return_inverse=True)
+        return distinct, inverse.astype(INT32)
+    # Sorting ids with their positions in the low bits is several times faster than argsort.
+    keys = ids.astype(INT64) << bits
+    keys |= np.arange(ids.size)
+    keys.sort()
+    ordered = keys >> bits
+    is_first = np.ones(ids.size, bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
+    places = np.empty(ids.size, INT32)
+    places[keys & ((1 << bits) - 1)] = is_first.cumsum(dtype=INT32) - 1
+    return ordered[is_first].astype(ids.dtype, copy=False), places
+
+
+@register_op
+class Unique(Operator):
+    """The distinct ids in ascending order, and optionally the place of each id among them."""
+
+    inputs = "indices:index"
+    outputs = "unique remapping?"
+    stops_gradient = True
+
+    def infer(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        require_rank(ids, "indices", 1)
+        require_integer(ids, "indices")
+        return Tensor((None,), ids.dtype), Tensor(ids.shape, INT32)
+
+    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
+        return [dtypes[0], INT32]
+
+    def run(self, ids: Array) -> tuple[Array, Array]:
+        return unique(ids)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.ints(6, 9) - 2)
+        yield case(draw.ints(6, draw.dim(0, 9), dtype="int64"), outputs=2)
+        yield case(draw.ints(_FEW, 2 * _FEW), outputs=2)
+
+
+def _summed_type(values: Tensor, ids: Tensor, rows: Dim) -> Tensor:
+    require_integer(ids, "the ids")
+    require(values.dtype != STRING, "cannot sum strings")
+    same_shape(ids.shape, values.shape[: ids.rank])
+    return Tensor((rows, *values.shape[ids.rank :]), values.dtype)
+
+
+def _summed(values: Array, ids: Array, rows: int | None) -> Array:
+    """`segment_sum`, by default into as many rows as the largest id needs."""
+    if rows is None:
+        rows = max(int(ids.max()) + 1, 0) if ids.size else 0
+    require_memory("the result", rows * math.prod(values.shape[ids.ndim :]) * values.itemsize)
+    return segment_sum(values, ids, rows)
+
+
+@register_op
+class UnsortedSegmentSum(KeepsDType):
+    """Row i sums the rows of `data` whose segment id is i, for `num_segments` or all ids."""
+
+    inputs = "data segment_ids:index"
+    checks_values = True
+    num_segments: int = -1
+
+    def setup(self) -> None:
+        self.rows = self.num_segments if self.num_segments >= 0 else None
+
+    def infer(self, data: Tensor, ids: Tensor) -> Tensor:
+        return _summed_type(data, ids, self.rows)
+
+    def run(self, data: Array, ids: Array) -> Array:
+        return _summed(data, ids, self.rows)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.Gather([g.grad(), g.inputs[1]])]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.floats(6, *draw.shape(draw.dim(0, 2))), draw.ints(4, 6))
+        yield case(draw.floats(6, 2), draw.ints(4, 6, dtype="int64"), num_segments=5)
+
+
+@register_op
+class UnsortedSegmentSumGradient(KeepsDType):
+    """The gradient of UnsortedSegmentSum, as Caffe2 writes it."""
+
+    inputs = "dY segment_ids:index"
+    checks_values = True
+
+    def infer(self, dy: Tensor, ids: Tensor) -> Tensor:
+        require_integer(ids, "segment_ids")
+        return Tensor((*ids.shape, *dy.shape[1:]), dy.dtype)
+
+    def run(self, dy: Array, ids: Array) -> Any:
+        return dy[check_ids(ids, len(dy))]
+
+
+@register_op
+class SparseToDense(Operator):
+    """Zeros with `values` added at the rows `indices`.
+
+    It has `output_first_dim` rows, or as many as the third input, or as the largest id needs.
+    """
+
+    inputs = "indices:index values like?"
+    checks_values = True
+    output_first_dim: int = 0
+
+    def setup(self) -> None:
+        self.rows = self.output_first_dim if self.output_first_dim > 0 else None
+
+    def infer(self, ids: Tensor, values: Tensor, like: Tensor | None = None) -> Tensor:
+        if like is None:
+            return _summed_type(values, ids, self.rows)
+        require(like.rank, "the third input must have at least one axis")
+        return _summed_type(values, ids, self.rows or like.shape[0])
+
+    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
+        return dtypes[1:2]
+
+    def run(self, ids: Array, values: Array, like: Array | None = None) -> Array:
+        return _summed(values, ids, self.rows if like is None else self.rows or len(like))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [None, g.Gather([g.grad(), g.inputs[0]])]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        values = draw.floats(6, *draw.shape(draw.dim(0, 2)))
+        yield case(draw.ints(4, 6), values)
+        yield case(draw.ints(4, 6, dtype="int64"), values, output_first_dim=7)
+        yield case(draw.ints(4, 6), values, draw.floats(*values.shape))
+        yield case(draw.ints(4, 6), draw.ints(9, 6, 2))
