@@ -43,7 +43,8 @@ def take(table: Array, ids: Array, axis: int = 0) -> Any:
     """The entries at checked `ids`."""
     if table.flags.c_contiguous and table.flags.aligned:
         return table.take(ids, axis)  # Faster, but it would copy any other table whole.
-    return table[(*[slice(None)] * (axis % table.ndim), ids)]
+    index: Any = (*[slice(None)] * (axis % table.ndim), ids)
+    return table[index]
 
 
 class _Gathering(KeepsDType):
@@ -106,7 +107,7 @@ class Gather(_Gathering):
         a, b, c = draw.shape(3)
         yield case(draw.floats(a, b), draw.ints(a, 6))
         yield case(draw.floats(a, b, c), draw.ints(a, 2, 3, dtype="int64"))
-        yield case(draw.floats(a), draw.ints(a))
+        yield case(draw.floats(a), draw.ints(a), caffe2="values")
         yield case(draw.floats(a, b), draw.ints(a, 0))
         yield case(draw.floats(a, b), draw.ints(2 * a, 6) - a, wrap_indices=1)
         yield case(draw.floats(a, b), draw.ints(a, 6), dense_gradient=1)

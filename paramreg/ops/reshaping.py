@@ -105,7 +105,7 @@ class Reshape(KeepsDType):
         for shape in [(c, a * b), (0, -1), (-1, c), (0, 0, 1, c), (-1,), (-1, 0, 1)]:
             yield case(draw.floats(a, b, c), shape=shape)
         yield case(draw.floats(), shape=(1, 1))
-        yield case(draw.floats(0, b), shape=(b, 0))
+        yield case(draw.floats(0, b), np.array([b, 0]))
         yield case(draw.floats(a, b, c), np.array([0, -1], draw.choice(["int32", "int64"])))
 
 

@@ -148,7 +148,7 @@ class UnsortedSegmentSum(KeepsDType):
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
         yield case(draw.floats(6, *draw.shape(draw.dim(0, 2))), draw.ints(4, 6))
-        yield case(draw.floats(6, 2), draw.ints(4, 6, dtype="int64"), num_segments=5)
+        yield case(draw.floats(6, 2), draw.ints(4, 6), num_segments=5)
 
 
 @register_op
