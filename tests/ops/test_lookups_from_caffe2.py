@@ -40,7 +40,7 @@ def with_caffe2_gradients(serialized):
 def test_gradient_operators_match_caffe2(name, caffe2):
     compared = 0
     for index, (case, op, feeds) in enumerate(nodes(name)):
-        if case.caffe2 == "all":
+        if case.caffe2 == "all" and feeds["x0"].ndim:  # Caffe2 cannot reshape back to a scalar.
             op = op.renamed({y: f"out_{y}" for y in op.outputs if y.startswith("y")})
             if "Weighted" in name:
                 op = op._replace(args={"grad_on_weights": index % 2})
