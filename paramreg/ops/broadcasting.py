@@ -1,18 +1,17 @@
 """Caffe2's two ways to align operands: numpy's, and the legacy one under `broadcast=1`."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from paramreg.errors import ParamregError
-from paramreg.graph import Array, Dim, Shape
+from paramreg.graph import Array, Shape
 from paramreg.ops.base import Operator
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward
-from paramreg.ops.shapes import broadcast, count, require
-
-_Dim = TypeVar("_Dim", int, Dim)
+from paramreg.ops.shapes import broadcast, require
 
 
 def total(x: Array, axes: tuple[int, ...]) -> Any:
@@ -49,10 +48,10 @@ class Aligned(Operator):
                 raise ParamregError(f"axis_str={self.axis_str!r} is no letter of {self.order!r}")
             self.axis = self.order.index(self.axis_str)
 
-    def placed(self, shape: Sequence[_Dim], rank: int) -> tuple[_Dim | int, ...]:
+    def placed(self, shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
         """B's shape, padded with ones to A's rank."""
         start = rank - len(shape) if self.axis == -1 else self.axis
-        if count(shape) == 1:
+        if math.prod(shape) == 1:
             return (1,) * rank
         return (*(1,) * start, *shape, *(1,) * rank)[:rank]
 
