@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from paramreg.graph import Array
+from paramreg.ops import depthwise, winograd
 from paramreg.ops.geometry import Axis
 
 #: From this batch size on, the images lie innermost.
@@ -26,6 +27,8 @@ def convolve(
     x: Array, w: Array, b: Array | None, axes: Sequence[Axis], groups: int, sizes: Sequence[int]
 ) -> Array:
     """The convolution of `x` with `w`, plus `b`, at the spatial `sizes`."""
+    if len(x) < _LARGE_BATCH and winograd.suits(x, w, axes):
+        return winograd.convolve(x, w, b, axes, sizes)
     y = _new_slabs((len(x), len(w), *sizes), x)
     outputs, weights = _matrices(y, groups), _matrices(w[None], groups)[0]
     for slab, columns, patches in _patches(x, axes, groups, sizes):
@@ -40,6 +43,9 @@ def weight_gradient(x: Array, dy: Array, axes: Sequence[Axis], groups: int) -> A
     """The gradient of `convolve` for its weights."""
     shape = (dy.shape[1], x.shape[1] // groups, *(axis.kernel for axis in axes))
     dw = np.zeros(shape, x.dtype)
+    if depthwise.suits(x, dw, groups):
+        depthwise.add_weight_gradient(_padded_slabs(x, axes), dw, _as_slabs(dy), axes)
+        return dw
     total, outputs = _matrices(dw[None], groups)[0], _matrices(_as_slabs(dy), groups)
     for slab, columns, patches in _patches(x, axes, groups, dy.shape[2:]):
         total += outputs[slab, :, :, columns] @ patches.swapaxes(1, 2)
@@ -57,12 +63,15 @@ def input_gradient(
         np.matmul(weights, outputs, out=_matrices(padded, groups))
         return _as_batch(padded)
     padded.fill(0)
-    for slab, columns, windows, buffer in _pieces(padded, axes, dy.shape[2:]):
-        patches = buffer.reshape(groups, weights.shape[1], columns.stop - columns.start)
-        _multiply(weights, outputs[slab, :, :, columns], out=patches)
-        for tap in np.ndindex(*w.shape[2:]):
-            target = windows[(slice(None), *tap)]
-            target += buffer[(slice(None), *tap)]
+    if depthwise.suits(padded, w, groups):
+        depthwise.add_input_gradient(padded, w, _as_slabs(dy), axes)
+    else:
+        for slab, columns, windows, buffer in _pieces(padded, axes, dy.shape[2:]):
+            patches = buffer.reshape(groups, weights.shape[1], -1)
+            _multiply(weights, outputs[slab, :, :, columns], out=patches)
+            for tap in np.ndindex(*w.shape[2:]):
+                target = windows[(slice(None), *tap)]
+                target += buffer[(slice(None), *tap)]
     return _as_batch(np.ascontiguousarray(padded[_interior(sizes, axes)]))
 
 
