@@ -87,6 +87,7 @@ def trained_in_caffe2(kind, feeds, args):
     from caffe2.python import core, workspace
 
     net = core.Net("test")
+    net.AddExternalInput(*feeds)
     getattr(net, kind)([name for name in "xwb" if name in feeds], "y", **args)
     gradients = [str(blob) for blob in net.AddGradientOperators({"y": "y_grad"}).values()]
     workspace.ResetWorkspace()
