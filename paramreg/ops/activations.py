@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops.elementwise import Term, Unary, masked, unary
+from paramreg.ops.elementwise import Term, Unary, blocks, masked, unary
 from paramreg.ops.erf import erf
 from paramreg.ops.rectifiers import relu
 
@@ -51,7 +51,11 @@ class Gelu(Unary):
             x = x.clip(-20, 20)  # The slope is flat by then, and X³ cannot overflow.
             gate = self._fast_gate(x)
             return gate * (1 + (1 - gate) * x * (_LINEAR + 3 * _CUBIC * x * x))
-        return 0.5 + 0.5 * erf(x, math.sqrt(0.5)) + _NORMAL_PEAK * x * np.exp(-0.5 * x * x)
+        slope = erf(x, math.sqrt(0.5))
+        for target, piece in blocks(slope, x):
+            target += 1 + 2 * _NORMAL_PEAK * piece * np.exp(-0.5 * piece * piece)
+            target *= 0.5
+        return slope
 
     def bend(self, x: Term) -> Term:
         square = x * x

@@ -79,15 +79,17 @@ class Not(_Predicate):
 
 
 @register_op
-class IsNaN(_Predicate):
-    """Whether each element is NaN."""
+class IsNaN(Operator):
+    """1 for each NaN and 0 for each number, as uint8."""
+
+    stops_gradient = True
 
     def infer(self, x: Tensor) -> Tensor:
         require_numbers(x)
-        return Tensor(x.shape, BOOL)
+        return Tensor(x.shape, np.dtype("uint8"))
 
     def run(self, x: Array) -> Any:
-        return np.isnan(x)
+        return np.isnan(x).view(np.uint8)
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

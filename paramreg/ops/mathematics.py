@@ -210,8 +210,6 @@ class Logit(Unary):
     """log(X / (1 − X)), with X clipped to the range from `eps` to 1 − `eps`."""
 
     eps: float = 1e-6
-    domain = (0.05, 0.95)
-    variants = ({"eps": 0.3},)
 
     def setup(self) -> None:
         if not 0 <= self.eps < 0.5:
@@ -227,6 +225,11 @@ class Logit(Unary):
     def bend(self, x: Term) -> Term:
         return (2 * x - 1) * x.LogitGradient(1, eps=self.eps).Sqr()
 
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.floats(*draw.shape(), low=0.05, high=0.95))
+        yield case(draw.floats(*draw.shape(), low=-0.2, high=1.2), eps=0.3)
+
 
 @register_op
 class ReplaceNaN(Unary):
@@ -239,7 +242,7 @@ class ReplaceNaN(Unary):
 
     def gradient(self, g: Backward) -> Gradients:
         x = g.inputs[0]
-        return [g.Where([g.IsNaN([x]), g.filled(x, 0), g.grad()])]
+        return [g.Where([g.NE([x, x]), g.filled(x, 0), g.grad()])]
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

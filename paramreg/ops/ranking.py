@@ -134,27 +134,60 @@ class TopK(Operator):
         yield case(draw.floats(n, 6), np.array([m], np.int64))
 
 
+class _AtIndices(SameDtype):
+    """Moves values along `axis`, between their places in X and in TopK's result."""
+
+    checks_values = True
+    axis: int = -1
+
+    def require_fit(self, indices: Tensor, x: Tensor) -> None:
+        """Demand indices that differ from X's shape along `axis` alone."""
+        require_integer(indices, "indices")
+        axis = canonical_axis(self.axis, x.rank)
+        same_shape(indices.shape, (*x.shape[:axis], None, *x.shape[axis + 1 :]))
+
+    def lanes(self, indices: Array, x: Array) -> tuple[Array, Array]:
+        """The indices, and zeros like X with a spare place for index −1, both with `axis` last."""
+        *others, size = x.swapaxes(self.axis, -1).shape
+        wrong = indices[(indices < -1) | (indices >= size)]
+        if wrong.size:
+            raise ParamregError(f"the index {wrong[0]} is out of range for {size} elements")
+        return indices.swapaxes(self.axis, -1), np.zeros((*others, size + 1), x.dtype)
+
+
 @register_op
-class TopKGradient(SameDtype):
+class TopKGradient(_AtIndices):
     """The gradient of TopK."""
 
     inputs = "dvalues indices:index X"
     outputs = "dX"
-    checks_values = True
-    axis: int = -1
 
     def infer(self, dy: Tensor, indices: Tensor, x: Tensor) -> Tensor:
-        require_integer(indices, "indices")
-        axis = canonical_axis(self.axis, x.rank)
-        same_shape(dy.shape, indices.shape, (*x.shape[:axis], None, *x.shape[axis + 1 :]))
+        self.require_fit(indices, x)
+        same_shape(dy.shape, indices.shape)
         return Tensor(x.shape, same_dtype(dy, x))
 
     def run(self, dy: Array, indices: Array, x: Array) -> Array:
-        size = x.shape[self.axis]
-        wrong = indices[(indices < -1) | (indices >= size)]
-        if wrong.size:
-            raise ParamregError(f"the index {wrong[0]} is out of range for {size} elements")
-        lanes = x.swapaxes(self.axis, -1).shape[:-1]
-        dx = np.zeros((*lanes, size + 1), dy.dtype)  # The spare place takes the padding, at −1.
-        np.put_along_axis(dx, indices.swapaxes(self.axis, -1), dy.swapaxes(self.axis, -1), -1)
-        return dx[..., :size].swapaxes(self.axis, -1)
+        positions, dx = self.lanes(indices, x)
+        np.put_along_axis(dx, positions, dy.swapaxes(self.axis, -1), -1)
+        return dx[..., :-1].swapaxes(self.axis, -1)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.TopKGradientGradient([g.grad(), g.inputs[1]], axis=self.axis)]
+
+
+@register_op
+class TopKGradientGradient(_AtIndices):
+    """The gradient of TopKGradient: the elements at TopK's indices."""
+
+    inputs = "X indices:index"
+    in_caffe2 = False
+
+    def infer(self, x: Tensor, indices: Tensor) -> Tensor:
+        self.require_fit(indices, x)
+        return Tensor(indices.shape, x.dtype)
+
+    def run(self, x: Array, indices: Array) -> Array:
+        positions, padded = self.lanes(indices, x)
+        padded[..., :-1] = x.swapaxes(self.axis, -1)
+        return np.take_along_axis(padded, positions, -1).swapaxes(self.axis, -1)

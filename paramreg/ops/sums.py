@@ -179,7 +179,7 @@ class WeightedSum(SameDtype):
 
 @register_op
 class WeightedSumGradient(Operator):
-    """The gradients of WeightedSum: of each X, and with `grad_on_w` of each weight after it."""
+    """The gradients of WeightedSum: of each X, and then with `grad_on_w` of each weight."""
 
     inputs = "dY X w more*"
     outputs = "dX+"
@@ -192,14 +192,13 @@ class WeightedSumGradient(Operator):
 
     def infer(self, dy: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         _alike([dy, _weighted(inputs)])
-        return inputs if self.grad_on_w else inputs[::2]
+        return inputs[::2] + inputs[1::2]
 
     def run(self, dy: Array, *inputs: Array) -> tuple[Any, ...]:
-        grads = []
-        for x, weight in zip(inputs[::2], inputs[1::2]):
-            grads.append(dy * dy.dtype.type(weight.item()))
-            if self.grad_on_w:
-                grads.append(np.full_like(weight, np.vdot(dy, x)))
+        tensors, weights = inputs[::2], inputs[1::2]
+        grads = [dy * dy.dtype.type(weight.item()) for weight in weights]
+        if self.grad_on_w:
+            grads += [np.full_like(w, np.vdot(dy, x)) for x, w in zip(tensors, weights)]
         return tuple(grads)
 
 
