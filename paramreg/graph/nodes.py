@@ -2,12 +2,11 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from paramreg.errors import Site
 
-NO_ARGS: Mapping[str, Any] = MappingProxyType({})
+NO_ARGS: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Op(NamedTuple):
         return f"{self.type}({inputs}) -> {outputs or 'nothing'}{where}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     """A net: operators in the order in which they run."""
 

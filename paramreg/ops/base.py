@@ -3,10 +3,10 @@
 import functools
 import inspect
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean
+from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean, listing
 from paramreg.graph import DType, Op
 from paramreg.ops.arguments import Reader, reader_for
 from paramreg.ops.cases import Case, Draw
@@ -58,6 +58,8 @@ class Operator:
     checks_values: ClassVar[bool] = False
     #: The kernel takes a `Context` before its inputs: for random numbers, files or blob names.
     takes_context: ClassVar[bool] = False
+    #: It draws random numbers from its `Context`, so in an initializer it gets a stream of its own.
+    is_random: ClassVar[bool] = False
     #: It acts beyond its outputs, so it runs even if nothing reads them.
     has_effects: ClassVar[bool] = False
     #: Pairs of (input, output): the kernel gets that input writable, changes it and returns it.
@@ -222,6 +224,16 @@ def bind(op: Op, wanted: tuple[bool, ...] | None = None) -> Operator:
         return definition(op.args, len(op.inputs), len(op.outputs), wanted)
     except ParamregError as error:
         raise in_operator(op, error) from None
+
+
+def check_argument_names(definition: type[Operator], names: Iterable[str]) -> None:
+    """Refuse an argument that the operator would ignore, which is most likely a typo."""
+    declared = definition.arguments()
+    for name in names:
+        if name not in declared and name not in IGNORED_ARGUMENTS:
+            known = [other for other in declared if not other.startswith("paramreg_")]
+            hint = did_you_mean(name, known) or f" It takes {listing(known, 24) or 'none'}."
+            raise ParamregError(f"{definition.__name__} has no argument {name!r}.{hint}")
 
 
 def _check_count(verb: str, noun: str, slots: Sequence[Slot], given: int) -> None:

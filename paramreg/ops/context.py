@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.errors import ParamregError
+from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Op
-from paramreg.graph.streams import stream_key
+from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, stream_key
 
 
 @dataclass
@@ -36,11 +36,19 @@ class Context:
     memory: dict[str, Any] = field(default_factory=dict)
 
     def key(self) -> int:
-        """A random key that is this node's own in this run."""
-        return stream_key(*self.environment.entropy, self.label)
+        """The key of the node's stream if it names one, else a key of its own in this run."""
+        stream = self.op.args.get(STREAM_ARGUMENT)
+        if stream is None:
+            return stream_key(*self.environment.entropy, self.label)
+        if len(stream) != 2 or stream[0] != STREAM_VERSION:
+            raise FormatError(
+                f"draws from random stream {stream[0]}, but this paramreg has only stream "
+                f"{STREAM_VERSION}; upgrade it"
+            )
+        return int(stream[1])
 
     def generator(self) -> "np.random.Generator":
-        """Random numbers that are this node's own in this run."""
+        """Random numbers drawn from `key()`."""
         return np.random.Generator(np.random.SFC64(self.key()))
 
     def remember(self, name: str, make: Callable[[], Any]) -> Any:

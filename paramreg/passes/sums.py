@@ -41,7 +41,7 @@ def flattened(g: Backward, blob: str, gradient: GradientSlice) -> GradientSlice:
         return gradient
     shape, dtype = g.type_of(indices)
     if shape is None or len(shape) != 1:
-        indices = g.FlattenToVec([indices])
+        indices = g.Reshape([indices], shape=(-1,))
         table = g.type_of(blob).shape
         if table is not None and all(table[1:]):
             values = g.Reshape([values], shape=(-1, *table[1:]))

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from paramreg.errors import FormatError
 
 POOL: Any = descriptor_pool.DescriptorPool()
 _descriptors = Path(__file__).with_name("descriptors.binpb").read_bytes()
@@ -25,3 +28,17 @@ NetDef = message_class("caffe2.NetDef")
 OperatorDef = message_class("caffe2.OperatorDef")
 Manifest = message_class("paramreg.Manifest")
 PackedFloats = message_class("paramreg.PackedFloats")
+
+
+def as_net_def(source: Any) -> Any:
+    """Our `NetDef` for serialized bytes, or for a `NetDef` of any descriptor pool."""
+    if isinstance(source, NetDef):
+        return source
+    if getattr(getattr(source, "DESCRIPTOR", None), "name", None) == "NetDef":
+        source = source.SerializeToString()
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise FormatError(f"Expected a NetDef or its bytes, not a {type(source).__name__}.")
+    try:
+        return NetDef.FromString(bytes(source))
+    except DecodeError:
+        raise FormatError("These bytes are not a serialized NetDef.") from None

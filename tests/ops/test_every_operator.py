@@ -17,7 +17,18 @@ from tests.support.peers import run_in_caffe2
 
 TESTED = with_examples()
 DIFFERENTIABLE = [name for name in TESTED if OPERATORS[name].gradient is not Operator.gradient]
-SECOND_ORDER_FAMILIES = ("linear", "conv", "arithmetic", "mathematics", "activations", "reductions")
+SECOND_ORDER_FAMILIES = (
+    "linear",
+    "conv",
+    "arithmetic",
+    "mathematics",
+    "activations",
+    "reductions",
+    "sums",
+    "rectifiers",
+    "comparisons",
+    "ranking",
+)
 
 
 def types_of(feeds):

@@ -47,7 +47,7 @@ def serve():
             exec(source, scope)
             send(replies, (True, scope[name](*args, **kwargs)))
         except BaseException:
-            send(replies, (False, traceback.format_exc()))
+            send(replies, (False, traceback.format_exc().split("frame #0")[0]))
 
 
 if __name__ == "__main__":

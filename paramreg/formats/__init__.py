@@ -1,0 +1,1 @@
+"""Files: Caffe2 nets and minidb, safetensors, ONNX and YAML."""

@@ -1,0 +1,101 @@
+"""Reading files with errors that name them, and writing them atomically."""
+
+import mmap
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from google.protobuf.message import DecodeError
+
+from paramreg.errors import FormatError, ParamregError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class FileError(FormatError, OSError):
+    """The system could not read or write a file."""
+
+
+class _Located(FormatError):
+    """An error that already names its file."""
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Turn what goes wrong in the block into a `FormatError` that names the file."""
+    try:
+        yield
+    except (FileError, _Located):
+        raise
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except ParamregError as error:
+        raise _Located(f"{path}: {error}") from error
+    except DecodeError as error:
+        raise _Located(
+            f"{path}: It is damaged or cut short; a message in it does not parse."
+        ) from error
+
+
+def mapped(path: PathLike) -> mmap.mmap:
+    """A file's bytes, mapped read-only. Refuses what failed downloads leave in a model's place."""
+    with reading(path), open(path, "rb") as file:
+        start = file.read(256)
+        if not start:
+            raise FormatError("The file is empty.")
+        if start.startswith(b"version https://git-lfs"):
+            raise FormatError("This is a Git LFS pointer, not the model. Run 'git lfs pull'.")
+        markup = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        if markup.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")):
+            raise FormatError("This is an HTML page, not a model. Download the raw file.")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path`, whole and durably, when the block ends.
+
+    If the block or the process fails, `path` is as it was. Whoever has the old file mapped keeps
+    its bytes. Missing folders are made.
+    """
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.tmp")
+    with writing(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(temporary, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.is_file():
+                shutil.copymode(target, temporary)
+            rename(temporary, target)
+        finally:
+            with suppress(FileNotFoundError):
+                temporary.unlink()
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Turn the system's errors in the block into ours."""
+    try:
+        yield
+    except FileError:
+        raise
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def rename(source: Path, target: Path) -> None:
+    """Rename atomically, and wait until the folder is on disk."""
+    os.replace(source, target)
+    if os.name == "posix":
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,128 @@
+"""What all layers do: claim a name, size themselves by their input, and create parameters."""
+
+from typing import Any
+
+from paramreg import init
+from paramreg.errors import ParamregError, ShapeError, SharingError, call_site
+from paramreg.graph import DType, Shape
+from paramreg.graph.types import FLOAT16, FLOAT32, count, is_float
+from paramreg.model import BlobReference, ModelHelper
+from paramreg.model.net import full_name
+from paramreg.params import Initializer, ParameterTags
+
+XAVIER, ZEROS, ONES = init.Xavier(), init.Constant(0.0), init.Constant(1.0)
+
+
+class Layer:
+    """One call of a layer function, as a `with` block that is all or nothing."""
+
+    def __init__(self, model: ModelHelper, x: str, name: str, reuse: bool | None) -> None:
+        if not isinstance(model, ModelHelper):
+            raise ParamregError(f"A layer takes the model first, not a {type(model).__name__}.")
+        self.model, self.net, self.name, self._reuse = model, model.net, full_name(name), reuse
+        self.x = x if isinstance(x, BlobReference) else BlobReference(full_name(x))
+        self._shape, dtype = self.net.type_of(self.x)
+        #: The dtype that the layer computes in.
+        self.dtype: DType = dtype if dtype is not None and is_float(dtype) else FLOAT32
+        self._transaction = model.transaction()
+
+    def __enter__(self) -> "Layer":
+        sites = self.model.layer_sites
+        if self.name in sites and not self._reuse:
+            raise SharingError(
+                f"The layer name {self.name!r} at {call_site()} was already used at "
+                f"{sites[self.name]}. Rename one, or pass reuse=True to share their parameters."
+            )
+        self._transaction.__enter__()
+        sites.setdefault(self.name, call_site())
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._transaction.__exit__(failure)
+
+    @property
+    def shape(self) -> Shape:
+        """The input's shape, whose rank must be known."""
+        if self._shape is None:
+            raise ShapeError(
+                f"The layer {self.name!r} cannot tell the shape of {self.x!r}. Declare the "
+                "model's inputs (load_nets takes input_shapes=), or Reshape it."
+            )
+        return self._shape
+
+    def size(self, axis: int, *, onwards: bool = False) -> int:
+        """The input's size on one axis, or on all from that one."""
+        shape = self.shape
+        if not -len(shape) <= axis < len(shape):
+            raise ShapeError(
+                f"The layer {self.name!r} needs axis {axis} of {self.x!r}, which has the shape {shape}."
+            )
+        size = count(shape[axis:]) if onwards else shape[axis]
+        if size is None:
+            raise ShapeError(
+                f"The layer {self.name!r} takes its size from axis {axis}{' onwards' * onwards} "
+                f"of {self.x!r}, but that is free in {shape}."
+            )
+        return size
+
+    def channels(self, order: str) -> int:
+        """The input's number of channels."""
+        return self.size(-1 if order == "NHWC" else 1)
+
+    def declare(
+        self,
+        suffix: str,
+        shape: Shape,
+        tag: str,
+        initializer: Initializer | None,
+        default: Initializer,
+        **options: Any,
+    ) -> BlobReference:
+        """The parameter `<name>_<suffix>`, in its own dtype."""
+        keeps_dtype = self.dtype == FLOAT32 or getattr(initializer, "master", None) is not None
+        if isinstance(initializer, init.Given) and initializer.dtype != FLOAT16:
+            keeps_dtype = False
+        return self.model.create_param(
+            BlobReference(f"{self.name}_{suffix}"),
+            shape,
+            initializer,
+            tag,
+            default_initializer=default,
+            dtype=None if keeps_dtype else self.dtype,
+            reuse=self._reuse,
+            **options,
+        )
+
+    def computing(self, blob: BlobReference) -> BlobReference:
+        """`blob` in the dtype that the layer computes in."""
+        dtype = self.net.type_of(blob).dtype
+        if dtype is None or dtype == self.dtype:
+            return blob
+        converted: BlobReference
+        if (dtype, self.dtype) == (FLOAT16, FLOAT32):
+            converted = self.net.HalfToFloat(blob)
+        else:
+            converted = self.net.Cast(blob, to=self.dtype)
+        return converted
+
+    def weight(
+        self,
+        suffix: str,
+        shape: Shape,
+        initializer: Initializer | None,
+        default: Initializer = XAVIER,
+    ) -> BlobReference:
+        """A WEIGHT, ready to compute with."""
+        return self.computing(
+            self.declare(suffix, shape, ParameterTags.WEIGHT, initializer, default)
+        )
+
+    def bias(self, shape: Shape, initializer: Initializer | None) -> BlobReference:
+        """The BIAS `<name>_b`, ready to compute with."""
+        return self.computing(self.declare("b", shape, ParameterTags.BIAS, initializer, ZEROS))
+
+    def output(self, kind: str, inputs: list[BlobReference], **args: Any) -> BlobReference:
+        """Add the layer's last operator, whose output takes the layer's name."""
+        name = BlobReference(self.net.unused_name(self.name))
+        result: BlobReference = self.net.add(kind, inputs, name, **args)
+        return result

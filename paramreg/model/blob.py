@@ -1,0 +1,109 @@
+"""References to blobs."""
+
+from typing import TYPE_CHECKING, Any
+
+from paramreg.errors import ParamregError
+from paramreg.graph import UNKNOWN, DType, Shape, TensorType
+from paramreg.graph.types import is_float
+
+if TYPE_CHECKING:
+    from paramreg.model.net import Net
+
+
+class BlobReference(str):
+    """A blob's full name, which no scope changes. It is a string, so it works wherever one does.
+
+    `+ - * /`, `@`, `**` and negation add operators to its net. With a plain string, `+` joins
+    names, as in Caffe2.
+    """
+
+    #: The net that it came from.
+    net: "Net | None" = None
+    #: For a parameter, the name under which it was requested, if that is an alias.
+    alias: str | None = None
+    __array_ufunc__ = None  # So that `array * blob` is left to `__rmul__`.
+
+    def __new__(cls, name: str, net: "Net | None" = None) -> "BlobReference":
+        reference = str.__new__(cls, name)
+        reference.net = net
+        return reference
+
+    @property
+    def name(self) -> str:
+        """The full name, as a plain string."""
+        return str.__str__(self)
+
+    @property
+    def type(self) -> TensorType:
+        """Its shape and dtype, as far as they are known."""
+        return UNKNOWN if self.net is None else self.net.type_of(self)
+
+    @property
+    def shape(self) -> Shape | None:
+        """Its shape, with `None` for a free dimension; `None` if even the rank is unknown."""
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType | None:
+        """Its dtype, if known."""
+        return self.type.dtype
+
+    def _net_with(self, other: object = None) -> "Net":
+        """The net to add to. Models share parameters, so an activation's net comes first."""
+        nets = [(b.net, b) for b in (self, other) if isinstance(b, BlobReference) and b.net]
+        if not nets:
+            raise ParamregError(f"{self!r} belongs to no net, so it cannot be computed with.")
+        return next((net for net, blob in nets if not net.holds_parameter(blob)), nets[0][0])
+
+    def _apply(self, kind: str, other: Any, flipped: bool = False, **args: Any) -> "BlobReference":
+        net = self._net_with(other)
+        with net.transaction():
+            if not isinstance(other, str):
+                other = net.constant(other, self.dtype)
+            result: BlobReference = net.add(
+                kind, [other, self] if flipped else [self, other], **args
+            )
+        return result
+
+    def __add__(self, other: Any) -> "BlobReference":
+        if type(other) is str:
+            return BlobReference(self.name + other, self.net)
+        return self._apply("Add", other)
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.name if type(other) is str else self._apply("Add", other, True)
+
+    def __sub__(self, other: Any) -> "BlobReference":
+        return self._apply("Sub", other)
+
+    def __rsub__(self, other: Any) -> "BlobReference":
+        return self._apply("Sub", other, True)
+
+    def __mul__(self, other: Any) -> "BlobReference":
+        if isinstance(other, int | float) and is_float(self.dtype):
+            return self._unary("Scale", scale=other)
+        return self._apply("Mul", other)
+
+    def __rmul__(self, other: Any) -> "BlobReference":
+        return self * other
+
+    def __truediv__(self, other: Any) -> "BlobReference":
+        return self._apply("Div", other)
+
+    def __rtruediv__(self, other: Any) -> "BlobReference":
+        return self._apply("Div", other, True)
+
+    def __matmul__(self, other: Any) -> "BlobReference":
+        return self._apply("BatchMatMul", other, broadcast=True)
+
+    def __pow__(self, other: Any) -> "BlobReference":
+        if isinstance(other, int | float):
+            return self._unary("Pow", exponent=other)
+        return self._apply("Pow", other)
+
+    def __neg__(self) -> "BlobReference":
+        return self._unary("Negative")
+
+    def _unary(self, kind: str, **args: Any) -> "BlobReference":
+        result: BlobReference = self._net_with().add(kind, [self], **args)
+        return result

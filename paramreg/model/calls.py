@@ -1,0 +1,46 @@
+"""Checking a user's call of an operator, once for each distinct call."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from paramreg.errors import ParamregError
+from paramreg.ops import Operator, lookup
+from paramreg.ops.base import check_argument_names
+from paramreg.passes.shapes import args_key
+
+_REMEMBERED = 1 << 12
+_checked: dict[Hashable, Operator] = {}
+
+
+def checked_call(kind: str, args: Mapping[str, Any], n_inputs: int, n_outputs: int) -> Operator:
+    """The operator with these arguments. Its `args` are in their declared types, and shared."""
+    definition = lookup(kind)
+    if args:
+        args = {name: _frozen(value) for name, value in args.items() if value is not None}
+    key: Hashable = (definition, args_key(args), n_inputs, n_outputs)
+    try:
+        operator = _checked.get(key)
+    except TypeError:  # An argument is an array.
+        operator = key = None
+    if operator is None:
+        check_argument_names(definition, args)
+        try:
+            if not n_outputs:
+                n_outputs = definition(args, n_inputs, 1).default_outputs()
+            operator = definition(args, n_inputs, n_outputs)
+        except ParamregError as error:
+            raise type(error)(f"{kind}: {str(error).rstrip('.')}.") from None
+        if len(_checked) >= _REMEMBERED:
+            _checked.clear()
+        if key is not None:
+            _checked[key] = operator
+    return operator
+
+
+def _frozen(value: Any) -> Any:
+    """`value` in a form that the caller cannot change later."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,78 @@
+"""A model's init net, which is a view of its registry."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from paramreg.errors import ParamregError, Site
+from paramreg.graph import Graph, Op, TensorType
+from paramreg.model.net import Net
+from paramreg.params import Parameter, ParameterTags, Registry, Request
+from paramreg.params.initializer import Recorded, with_stream
+from paramreg.passes.partial import needed_for
+from paramreg.passes.shapes import infer_op
+
+
+def init_ops(registry: Registry, parameter: Parameter) -> list[Op]:
+    """The operators that make a parameter, by way of its master if it has one."""
+    if parameter.master is None or parameter.initializer.master is None:
+        return parameter.init_ops(registry.seed)
+    ops = registry.blobs[parameter.master].init_ops(registry.seed)
+    return [*ops, Op("FloatToHalf", (parameter.master,), (parameter.name,))] if ops else []
+
+
+def all_init_ops(registry: Registry, parameters: Iterable[Parameter]) -> list[Op]:
+    """The operators that make each of `parameters` once."""
+    parameters = list(parameters)
+    made_with_owner = {p.master for p in parameters if p.initializer.master is not None}
+    return [op for p in parameters if p.name not in made_with_owner for op in init_ops(registry, p)]
+
+
+class InitNet(Net):
+    """The initializers of what a model created. What it only shares is in its creator's net.
+
+    An operator that is added here joins the initializer of the parameter that it writes, or
+    makes a new COMPUTED parameter.
+    """
+
+    registry: Registry
+
+    def __init__(self, name: str, registry: Registry, user: Net) -> None:
+        super().__init__(name, registry=registry)
+        self._user = user
+        self._made: tuple[list[Parameter], Graph] | None = None
+
+    def graph(self) -> Graph:
+        parameters = [self.registry.blobs[name] for name in self.persistent()]
+        if self._made is None or list(map(id, self._made[0])) != list(map(id, parameters)):
+            ops = tuple(all_init_ops(self.registry, parameters))
+            self._made = parameters, replace(self.header, ops=ops)
+        return self._made[1]
+
+    def persistent(self) -> dict[str, TensorType]:
+        blobs = self.registry.blobs
+        names = [name for name in self.requested if name in blobs]
+        return {n: blobs[n].type for name in names for n in (name, blobs[name].master) if n}
+
+    def _append(self, op: Op) -> None:
+        registry = self.registry
+        sources = [registry[name] for name in op.inputs]
+        results = infer_op(op, tuple(source.type for source in sources))
+        ops = [made for source in sources for made in source.init_ops(registry.seed)]
+        if not set(op.inputs) <= {name for made in ops for name in made.outputs}:
+            raise ParamregError(f"{op}: an External parameter has no value to compute with.")
+        ops.append(with_stream(op, registry.seed, op.outputs[0], len(ops)))
+        with self.transaction(), self._user.transaction():
+            for name, result in zip(op.outputs, results):
+                initializer = Recorded(needed_for(ops, [name]), name)
+                if name in registry.blobs:
+                    parameter = registry.blobs[name]
+                    if parameter.master or not parameter.type.admits(result):
+                        raise ParamregError(f"{op} cannot write {result} to {name!r}.")
+                    registry.declare(parameter._replace(initializer=initializer))
+                elif result.shape is None or None in result.shape or name in self._user.types:
+                    raise ParamregError(f"{op}: {name!r} needs a fixed shape and an unused name.")
+                else:
+                    tags, site = frozenset({ParameterTags.COMPUTED}), op.site or Site("", 0)
+                    request = Request(name, (), site, result.shape, result.dtype, tags)
+                    registry.request(request._replace(initializer=initializer))
+                    self.requested[name] = self._user.requested[name] = None

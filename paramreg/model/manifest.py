@@ -1,0 +1,117 @@
+"""The `Manifest` message, in which the registry travels with a net."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from paramreg.errors import FormatError
+from paramreg.graph import Graph, Op, TensorType
+from paramreg.graph.types import as_dtype, as_shape
+from paramreg.params import Registry
+from paramreg.proto import schema
+
+#: The argument of a `NetDef` that holds the manifest.
+ARGUMENT = "paramreg"
+VERSION = 1
+
+
+def describe(
+    registry: Registry,
+    names: Iterable[str],
+    inputs: Mapping[str, TensorType],
+    ops: Sequence[Op],
+    frozen: Collection[str] = (),
+) -> Any:
+    """The manifest of a net that uses the registered blobs `names`."""
+    message = schema.Manifest(version=VERSION)
+    frozen = set(map(registry.canonical, frozen))
+    # Most parameters differ from an earlier one only in their names.
+    encoded: dict[object, bytes] = {}
+    for name in names:
+        parameter = registry.blobs[name]
+        key = (parameter.type, parameter.tags, parameter.param_type, parameter.role, name in frozen)
+        entry = message.parameters.add()
+        if key in encoded:
+            entry.MergeFromString(encoded[key])
+        else:
+            _write_type(entry.type, parameter.type)
+            entry.tags.extend(sorted(parameter.tags))
+            if parameter.param_type:
+                entry.param_type = parameter.param_type.name
+            if parameter.role:
+                entry.role = parameter.role
+            if name in frozen:
+                entry.frozen = True
+            encoded[key] = entry.SerializeToString()
+        entry.name = name
+        if parameter.aliases:
+            entry.aliases.extend(parameter.aliases)
+        if parameter.owner:
+            entry.owner = parameter.owner
+    for name, declared in inputs.items():
+        _write_type(message.inputs.add(name=name).type, declared)
+    for index, op in enumerate(ops):
+        for position, (asked, name) in enumerate(zip(op.via, op.inputs)):
+            if asked != name:
+                message.alias_uses.add(op=index, input=position, alias=asked)
+    return message
+
+
+def _write_type(message: Any, declared: TensorType) -> None:
+    if declared.dtype is not None:
+        message.dtype = declared.dtype.name
+    if declared.shape is None:
+        message.unknown_rank = True
+    else:
+        message.dims.extend(-1 if dim is None else dim for dim in declared.shape)
+
+
+def read(graph: Graph) -> Any:
+    """The manifest of a net, or None if it has none."""
+    stored = graph.args.get(ARGUMENT)
+    if stored is None:
+        return None
+    try:
+        data = stored if isinstance(stored, bytes) else stored.encode(errors="surrogateescape")
+        message = schema.Manifest.FromString(data)
+    except (DecodeError, AttributeError):
+        raise FormatError("Its table of parameters is damaged.") from None
+    if message.version > VERSION:
+        raise FormatError(
+            f"It has format version {message.version}, but this paramreg reads up to "
+            f"{VERSION}. Upgrade paramreg."
+        )
+    texts = [message.model, *(use.alias for use in message.alias_uses)]
+    for entry in (*message.parameters, *message.inputs):
+        texts += [entry.name, entry.type.dtype]
+    for entry in message.parameters:
+        texts += [*entry.tags, *entry.aliases, entry.param_type, entry.owner]
+    if not message.version or not all(isinstance(text, str) for text in texts):
+        raise FormatError("Its table of parameters is damaged.")
+    return message
+
+
+def types(message: Any) -> dict[str, TensorType]:
+    """The declared type of each parameter and input."""
+    return {entry.name: _read_type(entry.type) for entry in (*message.parameters, *message.inputs)}
+
+
+def _read_type(message: Any) -> TensorType:
+    shape = as_shape([None if dim == -1 else dim for dim in message.dims], free=True)
+    return TensorType(
+        None if message.unknown_rank else shape, as_dtype(message.dtype) if message.dtype else None
+    )
+
+
+def with_aliases(ops: Sequence[Op], message: Any, registry: Registry) -> list[Op]:
+    """`ops` knowing again which inputs were requested under an alias, if edits left them so."""
+    ops = list(ops)
+    for use in message.alias_uses:
+        if use.op < len(ops):
+            op = ops[use.op]
+            if op.inputs[use.input : use.input + 1] == (registry.canonical(use.alias),):
+                via = list(op.via or op.inputs)
+                via[use.input] = use.alias
+                ops[use.op] = op._replace(via=tuple(via))
+    return ops

@@ -1,0 +1,197 @@
+"""Initializers: data that expands to the operators which make a parameter's first value."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paramreg.errors import ParamregError, ShapeError
+from paramreg.graph import DType, Op, Shape, TensorType
+from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, stream_key
+from paramreg.graph.types import FLOAT16, FLOAT32
+from paramreg.ops import OPERATORS, bind, lookup
+from paramreg.ops.base import check_argument_names
+from paramreg.ops.given import conversion
+from paramreg.passes.shapes import infer_blobs
+
+#: The blob that a recipe makes. Its other blobs have numbers for names.
+RESULT = "value"
+
+
+class Recipe(NamedTuple):
+    """An initializer's operators for one shape, and the dtype that they give."""
+
+    ops: tuple[Op, ...]
+    dtype: DType
+
+    def expand(self, name: str, seed: int, stream_name: str) -> list[Op]:
+        """The operators for the parameter `name`, with random ones tied to their streams."""
+        ops = []
+        for index, op in enumerate(self.ops):
+            inputs = tuple([_local(name, blob) for blob in op.inputs])
+            outputs = tuple([_local(name, blob) for blob in op.outputs])
+            op = Op(op.type, inputs, outputs, op.args, None, False, op.seed, op.rest)
+            ops.append(with_stream(op, seed, stream_name, index))
+        return ops
+
+
+def _local(name: str, blob: str) -> str:
+    return name if blob == RESULT else f"{name}:init{blob}"
+
+
+def with_stream(op: Op, seed: int, name: str, index: int) -> Op:
+    """A random operator that has no seed yet, keyed to `name`. Caffe2 gets a seed of its own."""
+    definition = OPERATORS.get(op.type)
+    if not (definition and definition.is_random) or op.seed is not None:
+        return op
+    key = stream_key(seed, name, index)
+    args = {**op.args, STREAM_ARGUMENT: (STREAM_VERSION, key)}
+    return op._replace(args=args, seed=key & 0x7FFFFFFF)
+
+
+class Initializer:
+    """A fill operator with its arguments; the parameter supplies the shape.
+
+    `then` adds further operators:
+
+    >>> Initializer("GaussianFill", std=0.1).then("Clip", min=-0.2, max=0.2)
+    Initializer('GaussianFill', std=0.1).then('Clip', min=-0.2, max=0.2)
+    """
+
+    #: The dtype that it asks for, if it has one of its own.
+    dtype: DType | None = None
+    #: What fills the parameter's float32 master, if it has one.
+    master: "Initializer | None" = None
+
+    def __init__(self, operator: str, /, **args: Any) -> None:
+        check_argument_names(lookup(operator), args)
+        if "shape" in args:
+            raise ParamregError("An initializer takes its shape from the parameter; leave it out.")
+        self._operator, self._args = operator, args
+
+    def then(self, operator: str, /, *others: "Initializer", **args: Any) -> "Initializer":
+        """This value, and those of `others`, passed through one more operator."""
+        return _Applied(operator, (self, *others), args)
+
+    def build(self, ops: list[Op], shape: Shape, dtype: DType | None) -> None:
+        """Append operators to `ops`; the last one's first output is the value."""
+        ops.append(_node(self._operator, (), len(ops), {"shape": shape, **self._args}))
+
+    def recipe(self, shape: Shape, dtype: DType | None) -> Recipe:
+        """The checked operators for a parameter, ending in a conversion if `dtype` needs one."""
+        recipes: dict[Any, Recipe] = vars(self).setdefault("_recipes", {})
+        key = (shape, dtype)
+        if key not in recipes:
+            recipes[key] = self._checked(shape, self.dtype if dtype is None else dtype)
+        return recipes[key]
+
+    def _checked(self, shape: Shape, dtype: DType | None) -> Recipe:
+        ops: list[Op] = []
+        try:
+            self.build(ops, shape, dtype)
+            made = infer_blobs(ops, {})[ops[-1].outputs[0]]
+        except ParamregError as error:
+            reason = str(error).split(": ", 1)[-1]
+            raise type(error)(f"{self!r} cannot make the shape {shape}: {reason}") from None
+        if not made.admits(TensorType(shape, None)):
+            raise ShapeError(f"{self!r} gives the shape {made.shape}, not {shape}.")
+        have = FLOAT32 if made.dtype is None else made.dtype
+        if dtype is not None and made.dtype is not None:
+            for step in (FLOAT32, dtype) if FLOAT16 in (dtype, have) else (dtype,):
+                if have not in (dtype, step):
+                    ops.append(conversion(ops[-1].outputs[0], str(len(ops)), step))
+                    have = step
+        last = ops.pop()
+        ops.append(last._replace(outputs=(RESULT, *last.outputs[1:])))
+        return Recipe(tuple(ops), have if dtype is None else dtype)
+
+    def same_as(self, other: "Initializer", shape: Shape, dtype: DType) -> bool:
+        """Whether both give a parameter the same operators."""
+        if self is other:
+            return True
+        if (self.master is None) != (other.master is None):
+            return False
+        ours, theirs = self.recipe(shape, dtype).ops, other.recipe(shape, dtype).ops
+        return len(ours) == len(theirs) and all(map(_same_node, ours, theirs))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Initializer) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return call_text("Initializer", [self._operator], self._args)
+
+
+class _Applied(Initializer):
+    def __init__(self, operator: str, inputs: Sequence[Initializer], args: dict[str, Any]) -> None:
+        check_argument_names(lookup(operator), args)
+        for source in inputs:
+            if not isinstance(source, Initializer):
+                raise ParamregError(f"The inputs of then() are initializers, not {source!r}.")
+        self._operator, self._inputs, self._args = operator, inputs, args
+
+    def build(self, ops: list[Op], shape: Shape, dtype: DType | None) -> None:
+        inputs = []
+        for source in self._inputs:
+            source.build(ops, shape, None)
+            inputs.append(ops[-1].outputs[0])
+        ops.append(_node(self._operator, inputs, len(ops), self._args))
+
+    def __repr__(self) -> str:
+        first, *others = self._inputs
+        return call_text(f"{first!r}.then", [self._operator, *others], self._args)
+
+
+class Recorded(Initializer):
+    """The operators that made a blob in some net, such as the init net of a file."""
+
+    def __init__(self, ops: Sequence[Op], blob: str) -> None:
+        self._ops, self._blob = ops, blob
+
+    def build(self, ops: list[Op], shape: Shape, dtype: DType | None) -> None:
+        names: dict[str, str] = {}
+        for op in self._ops:
+            inputs = tuple([names[name] for name in op.inputs])
+            outputs = _output_names(len(ops), len(op.outputs))
+            names.update(zip(op.outputs, outputs))
+            ops.append(op._replace(inputs=inputs, outputs=outputs, site=None, via=()))
+        if names[self._blob] != ops[-1].outputs[0]:
+            ops.append(Op("Copy", (names[self._blob],), (str(len(ops)),)))
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return " then ".join(op.type for op in self._ops)
+
+
+def _output_names(index: int, count: int) -> tuple[str, ...]:
+    return tuple(f"{index}.{i}" if i else str(index) for i in range(count))
+
+
+def _node(kind: str, inputs: Sequence[str], index: int, args: Mapping[str, Any]) -> Op:
+    """The node number `index` of a recipe, with its arguments in their declared types."""
+    op = Op(kind, tuple(inputs), (str(index),), args)
+    operator = bind(op)
+    outputs = _output_names(index, len(operator.complete_outputs(inputs, op.outputs)))
+    return op._replace(outputs=outputs, args=operator.args)
+
+
+def _same_node(a: Op, b: Op) -> bool:
+    if (a.type, a.inputs, a.seed) != (b.type, b.inputs, b.seed):
+        return False
+    defaults = OPERATORS.get(a.type)
+    for name in {*a.args, *b.args}:
+        x, y = (op.args.get(name, getattr(defaults, name, None)) for op in (a, b))
+        floats = isinstance(x, np.ndarray) and x.dtype.kind == "f"
+        if not np.array_equal(x, y, equal_nan=floats):
+            return False
+    return True
+
+
+def call_text(function: str, positional: Sequence[object], keywords: Mapping[str, Any]) -> str:
+    """A call as one would type it."""
+    words = [*map(repr, positional), *(f"{key}={value!r}" for key, value in keywords.items())]
+    return f"{function}({', '.join(words)})"

@@ -1,0 +1,257 @@
+"""The registry: every parameter once, under its canonical name."""
+
+import operator
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from paramreg.errors import ParamregError, SharingError, Site, UnknownNameError, did_you_mean
+from paramreg.graph import fresh_name
+from paramreg.graph.types import FLOAT32
+from paramreg.params import agreement
+from paramreg.params.parameter import Parameter, Request, Role
+
+
+class TieChange(NamedTuple):
+    """A tie made or undone after the fact, for nets and workspaces to catch up with."""
+
+    #: The blob that is gone, after a tie; or the new one and its source, after an untie.
+    name: str
+    split_from: str | None = None
+
+
+class Registry(Mapping[str, Parameter]):
+    """A mapping from canonical names to declarations. Every lookup also takes an alias.
+
+    Masters and optimizer state can be looked up, but iteration leaves them out.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        try:
+            self.seed = operator.index(seed)
+        except TypeError:
+            raise ParamregError(f"A seed is an integer, not {seed!r}.") from None
+        if not -(2**63) <= self.seed < 2**63:
+            raise ParamregError(f"The seed {seed} does not fit 64 bits.")
+        #: Held by whoever changes the registry, so that threads can share it.
+        self.lock = threading.RLock()
+        #: Everything that has a value in a workspace, by canonical name.
+        self.blobs: dict[str, Parameter] = {}
+        self.tie_changes: list[TieChange] = []
+        #: Parameters that some net has a gradient for. Their ties can no longer change.
+        self.differentiated: set[str] = set()
+        #: This process's number among those that train together; it keys their dropout masks.
+        self.rank = 0
+        self._canonical: dict[str, str] = {}
+        self._ids: dict[str, int] = {}
+        self._requests: dict[str, list[Request]] = {}
+        self._undo: list[tuple[str, Parameter | None, int]] = []
+        self._open_transactions = 0
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __getitem__(self, name: str) -> Parameter:
+        name = getattr(name, "name", name)
+        try:
+            return self.blobs[self._canonical[name]]
+        except (KeyError, TypeError):
+            hint = did_you_mean(str(name), list(self._canonical))
+            raise UnknownNameError(f"There is no parameter {name!r}.{hint}") from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._canonical
+
+    def __iter__(self) -> Iterator[str]:
+        return (p.name for p in list(self.blobs.values()) if p.role is Role.PARAMETER)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"<Registry of {len(self)} parameters, seed {self.seed}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.RLock())
+
+    def canonical(self, name: str) -> str:
+        """The canonical name for an alias; any other name as it is."""
+        return self._canonical.get(name, name)
+
+    def id_of(self, name: str) -> int:
+        """A parameter's number, in order of creation."""
+        return self._ids[self[name].name]
+
+    def state(self, name: str) -> list[Parameter]:
+        """The optimizer state and accumulators that are registered under a parameter."""
+        owner = self[name].name
+        return [p for p in self.blobs.values() if p.owner == owner and p.role is Role.STATE]
+
+    def requests(self, name: str) -> tuple[Request, ...]:
+        """Every request that reached a parameter, in order."""
+        return tuple(self._requests.get(self[name].name, ()))
+
+    def explain(self, name: str) -> str:
+        """Each request for a parameter, its source line, and the rules that led it here."""
+        parameter = self[name]
+        tags = "".join(f", {tag}" for tag in sorted(parameter.tags))
+        initializer = parameter.original or parameter.initializer
+        lines = [f"{parameter.name}: {parameter.type}{tags}, initialized by {initializer!r}"]
+        if parameter.role is not Role.PARAMETER:
+            kind = "the master" if parameter.role is Role.MASTER else "training state"
+            lines.append(f"  {kind}" + (f" of {parameter.owner}" if parameter.owner else ""))
+        for request in self.requests(name):
+            lines.append(f"  {request.event or 'requested'} as {request.name} at {request.site}")
+            lines += [
+                f"    the rule {rule} at {rule.site} gives {result}"
+                for rule, result in request.steps
+            ]
+        return "\n".join(lines)
+
+    def request(self, request: Request, reuse: bool | None = None) -> Parameter:
+        """The parameter that a request means, created if it is new."""
+        with self.lock:
+            name = self._destination(request) if request.steps else self.canonical(request.name)
+            existing = self.blobs.get(name)
+            if existing is None:
+                if reuse:
+                    hint = did_you_mean(name, self._canonical)
+                    raise SharingError(f"reuse=True, but there is no parameter {name!r}.{hint}")
+                parameter = agreement.first_declaration(name, request)
+            elif existing.role is not Role.PARAMETER:
+                raise SharingError(f"{name!r} is taken by a master or by training state.")
+            elif reuse is False:
+                site = self._requests[name][0].site
+                via = "" if name == request.name else f", which {request.name!r} is tied to,"
+                raise SharingError(f"reuse=False, but {name!r}{via} was created at {site}.")
+            else:
+                parameter = agreement.combined(existing, self._requests[name], request)
+            return self.declare(parameter, [request])
+
+    def _destination(self, request: Request) -> str:
+        """Where the rules lead, provided that no name on the way already means something else."""
+        name = self.canonical(request.steps[-1].result)
+        source = request.name
+        for rule, result in request.steps:
+            taken = self._canonical.get(source, name)
+            if taken != name:
+                what = "a parameter" if taken == source else f"an alias of {taken!r}"
+                site = next((r.site for r in self.requests(taken) if r.name == source), "a file")
+                raise SharingError(
+                    f"The rule {rule} at {rule.site} would send {source!r} (requested at "
+                    f"{request.site}) to {name!r}, but it already is {what}, created at {site}. "
+                    "Enter the rule before that line, or use model.tie()."
+                )
+            source = result
+        return name
+
+    def declare(self, parameter: Parameter, requests: Iterable[Request] = ()) -> Parameter:
+        """Add or replace a declaration, and the master that its initializer asks for."""
+        name, inner = parameter.name, parameter.initializer.master
+        with self.lock:
+            if inner is not None:
+                master = parameter.master or fresh_name(f"{name}_fp32", self._canonical)
+                parameter = parameter._replace(master=master)
+            before = self.blobs.get(name)
+            history = self._requests.setdefault(name, [])
+            if self._open_transactions:
+                self._undo.append((name, before, len(history)))
+            history.extend(requests)
+            self.blobs[name] = parameter
+            self._canonical[name] = name
+            if before is None and parameter.role is Role.PARAMETER:
+                self._ids.setdefault(name, len(self._ids))
+            for alias in parameter.aliases[len(before.aliases) if before else 0 :]:
+                self._canonical[alias] = name
+            if inner is not None:
+                stream = parameter.stream_name or name
+                copy = Parameter(master, parameter.shape, FLOAT32, inner, role=Role.MASTER)
+                self.declare(copy._replace(owner=name, stream_name=stream, shard=parameter.shard))
+        return parameter
+
+    def begin(self) -> int:
+        """Open a transaction, which `end` closes. No other thread changes the registry in it."""
+        self.lock.acquire()
+        self._open_transactions += 1
+        return len(self._undo)
+
+    def end(self, mark: int, *, keep: bool) -> None:
+        """Close the transaction that `begin` returned `mark` for, undoing it unless `keep`."""
+        while not keep and len(self._undo) > mark:
+            name, before, request_count = self._undo.pop()
+            self._forget(name, keep_id=before is not None)
+            del self._requests[name][request_count:]
+            if before is not None:
+                self._restore(before)
+            else:
+                del self.blobs[name]
+        self._open_transactions -= 1
+        if not self._open_transactions:
+            self._undo.clear()
+        self.lock.release()
+
+    def _forget(self, name: str, *, keep_id: bool = True) -> None:
+        for known in self.blobs[name].names:
+            del self._canonical[known]
+        if not keep_id:
+            self._ids.pop(name, None)
+
+    def _restore(self, parameter: Parameter) -> None:
+        self.blobs[parameter.name] = parameter
+        self._canonical.update(dict.fromkeys(parameter.names, parameter.name))
+
+    def tie(self, name: str, to: str, site: Site) -> None:
+        """Make the parameter `name`, with all its aliases, a name of `to`."""
+        with self.lock:
+            gone, kept = self._changeable(name), self._changeable(to)
+            if gone is kept:
+                return
+            request = Request(gone.name, (), site, gone.shape, gone.dtype, gone.tags, event="tied")
+            request = request._replace(param_type=gone.param_type)
+            kept = agreement.combined(kept, self._requests[kept.name], request)
+            for blob in filter(None, (gone.name, gone.master)):
+                self._forget(blob)
+                del self.blobs[blob]
+                self.tie_changes.append(TieChange(blob))
+            history = [*self._requests.pop(gone.name), request]
+            self.declare(kept._replace(aliases=kept.aliases + gone.aliases), history)
+
+    def untie(self, alias: str, site: Site) -> None:
+        """Make an alias a parameter of its own, with the initial value of the shared one."""
+        with self.lock:
+            shared = self._changeable(alias)
+            if alias == shared.name:
+                others = (
+                    f"; untie one of its aliases, such as {shared.aliases[0]!r}"
+                    if shared.aliases
+                    else " and has no aliases"
+                )
+                raise SharingError(f"{alias!r} is a canonical name{others}.")
+            history = self._requests[shared.name]
+            self._requests[shared.name] = [r for r in history if r.name != alias] or history[:1]
+            self._restore(shared._replace(aliases=tuple(a for a in shared.aliases if a != alias)))
+            stream = shared.stream_name or shared.name
+            own = shared._replace(
+                name=alias, aliases=(), master=None, stream_name=stream, only_aliased=False
+            )
+            untied = Request(alias, (), site, shared.shape, event="untied")
+            own = self.declare(own, [*(r for r in history if r.name == alias), untied])
+            self.tie_changes.append(TieChange(alias, shared.name))
+            if shared.master:
+                master = own.master or fresh_name(f"{alias}_fp32", self._canonical)
+                self.declare(self.blobs[shared.master]._replace(name=master, owner=alias))
+                self.declare(own._replace(master=master))
+                self.tie_changes.append(TieChange(master, shared.master))
+
+    def _changeable(self, name: str) -> Parameter:
+        parameter = self[name]
+        if parameter.role is not Role.PARAMETER:
+            raise SharingError(f"{name!r} is a master or training state, which has no ties.")
+        if parameter.name in self.differentiated:
+            raise SharingError(
+                f"{name!r} already has a gradient. Change ties before add_gradients or minimize."
+            )
+        return parameter

@@ -1,0 +1,78 @@
+"""Parts of nets: partial clones, and what a net needs outside training."""
+
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+
+from paramreg.errors import UnknownNameError, did_you_mean
+from paramreg.graph import Op, Versions, fresh_name
+from paramreg.ops import OPERATORS, Operator, bind
+
+
+def final_value(versions: Versions, name: str) -> int:
+    """The last value of a blob that the net must know."""
+    if name not in versions.final:
+        raise UnknownNameError(f"The net has no blob {name!r}.{did_you_mean(name, versions.final)}")
+    return versions.final[name]
+
+
+def clone_partial(
+    versions: Versions, prefix: str, inputs: Mapping[str, str], outputs: Sequence[str]
+) -> tuple[list[Op], list[str]]:
+    """The operators between `inputs` and `outputs`, and the outputs' new names.
+
+    `inputs` maps blobs to those that replace them. An input that the net overwrites stands for
+    the value that came from outside, if any did, else for its last. Every blob that the clone
+    produces gets `prefix`, so running it leaves the net's own blobs alone. The time taken
+    depends on the size of the clone, not of the net.
+    """
+    given = {
+        versions.external.get(name, final_value(versions, name)): replacement
+        for name, replacement in inputs.items()
+    }
+    wanted = [final_value(versions, name) for name in outputs]
+
+    def read(value: int) -> str:
+        if value in given:
+            return given[value]
+        return versions.names[value] if versions.producers[value] < 0 else written(value)
+
+    def written(value: int) -> str:
+        return f"{prefix}/{versions.names[value]}"
+
+    ops = [
+        versions.ops[index]._replace(
+            inputs=tuple(map(read, versions.reads[index])),
+            outputs=tuple(map(written, versions.writes[index])),
+            via=(),
+        )
+        for index in versions.ancestors(wanted, given)
+    ]
+    return ops, list(map(read, wanted))
+
+
+def needed_for(ops: Iterable[Op], outputs: Iterable[str]) -> list[Op]:
+    """The operators that the last values of `outputs` depend on."""
+    versions = Versions(ops)
+    wanted = [versions.final[name] for name in outputs if name in versions.final]
+    return [versions.ops[index] for index in versions.ancestors(wanted)]
+
+
+def for_testing(op: Op) -> Op:
+    """A node as it runs outside training: no dropout, and running statistics."""
+    definition = OPERATORS.get(op.type, Operator)
+    return op if definition.for_testing is Operator.for_testing else bind(op).for_testing(op)
+
+
+def hold_still(ops: Sequence[Op], frozen: Container[str], taken: Collection[str]) -> list[Op]:
+    """`ops` with no write to a `frozen` blob: batch norm on frozen statistics is in test mode."""
+    read = {name for op in ops for name in op.inputs}
+    held = []
+    for op in ops:
+        if any(name in frozen for name in op.outputs):
+            tested = for_testing(op)
+            dropped = set(op.outputs) - set(tested.outputs)
+            if not any(name in read and name not in frozen for name in dropped):
+                op = tested
+            unused = [fresh_name(f"{n}_unused", taken) if n in frozen else n for n in op.outputs]
+            op = op._replace(outputs=tuple(unused))
+        held.append(op)
+    return held

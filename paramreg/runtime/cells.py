@@ -1,0 +1,108 @@
+"""Copy-on-write storage for values that outlive a run."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paramreg.errors import ParamregError
+from paramreg.graph import Array
+
+
+class _Lease:
+    """Lends a buffer read-only. It lives exactly as long as some view of the loan does."""
+
+    def __init__(self, buffer: Array) -> None:
+        self.buffer = buffer
+        self.__array_interface__ = interface = buffer.__array_interface__
+        interface["data"] = (interface["data"][0], True)
+
+
+class Cell:
+    """Holds one blob.
+
+    Readers get a read-only view. An update takes the buffer itself if no view is left, and a copy
+    if one is, so snapshots, results and mapped files never see a later change.
+    """
+
+    __slots__ = ("_buffer", "_lease", "_load", "_owned", "_view")
+
+    def __init__(self, value: Any, *, owned: bool = False) -> None:
+        """`owned` promises that nothing else refers to the memory of `value`."""
+        self._buffer, self._owned = value, owned
+        self._view: Any = None
+        self._lease: Callable[[], object] | None = None
+        self._load: Callable[[], Array] | None = None
+
+    @classmethod
+    def lazy(cls, load: Callable[[], Array]) -> "Cell":
+        """A cell that calls `load` on first use. It owns the result if that is writable."""
+        cell = cls(None)
+        cell._load = load
+        return cell
+
+    @property
+    def nbytes(self) -> int:
+        """The size of what is materialized."""
+        return int(getattr(self._buffer, "nbytes", 0))
+
+    def read(self) -> Any:
+        """The value. An array is read-only, and no later update changes it."""
+        view = self._view
+        if view is None:
+            load = self._load
+            if load is not None:
+                self._buffer = load()
+                self._owned, self._load = self._buffer.flags.writeable, None
+            view = self._view = self._lend(self._buffer)
+        return view
+
+    def _lend(self, buffer: Any) -> Any:
+        if not isinstance(buffer, np.ndarray):
+            return np.asarray(buffer) if isinstance(buffer, np.generic) else buffer
+        if self._owned and buffer.dtype.kind in "fiub" and buffer.dtype.isbuiltin == 1:
+            lease = _Lease(buffer)
+            self._lease = weakref.ref(lease)
+            return np.asarray(lease)
+        self._owned = False
+        return read_only(buffer)
+
+    def take(self) -> Array:
+        """A writable buffer with the value, for a kernel to update; the caller then stores it."""
+        if self._load is not None:
+            self.read()
+        self._view = None
+        lent = self._lease is not None and self._lease() is not None
+        if not self._owned or lent:
+            self._buffer, self._owned = np.array(self._buffer, order="C"), True
+        self._lease = None
+        buffer: Array = self._buffer
+        return buffer
+
+    def fork(self) -> "Cell":
+        """A cell with the same value that goes its own way."""
+        return Cell(self.read()) if self._load is None else Cell.lazy(self._load)
+
+
+def read_only(array: Array) -> Array:
+    """A view through which `array` cannot be written."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+class Store:
+    """Cells by name, and whether a run was interrupted amid changing them."""
+
+    def __init__(self) -> None:
+        self.cells: dict[str, Cell] = {}
+        self.torn = False
+
+    def require_whole(self) -> None:
+        """Refuse to go on with half-updated values."""
+        if self.torn:
+            raise ParamregError(
+                "This workspace is torn: a run was interrupted amid its updates, so some "
+                "parameters have stepped and others have not. Load a checkpoint into it."
+            )

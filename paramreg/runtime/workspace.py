@@ -1,0 +1,356 @@
+"""The values of one registry."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from paramreg.errors import ParamregError, ShapeError, UnknownNameError, did_you_mean, listing
+from paramreg.graph import Array, Graph, TensorType
+from paramreg.graph.types import FLOAT32, FLOAT64, convert
+from paramreg.init import External
+from paramreg.model import ModelHelper, Net
+from paramreg.model.net import as_names
+from paramreg.ops.context import Environment
+from paramreg.params import Initializer, Parameter, ParameterTags, Registry, Role
+from paramreg.runtime import initial
+from paramreg.runtime.cells import Cell, Store, read_only
+from paramreg.runtime.plan import Plan
+
+#: A value, or a function that gives it when it is first used.
+Source = Array | Callable[[], Array]
+
+
+class Workspace:
+    """The values of one registry, given as itself or as any of its models.
+
+    A value is made when it is first used. Without a source, a workspace takes on the registry of
+    the first model's net that it runs, or else holds whatever it is given and init nets make.
+
+    `allow_files` lets operators such as Save open files. `max_memory` is the most bytes that one
+    fill may ask for, by default the physical memory. `plan_memory` and `rewrite` turn off the
+    memory plan and the rewrites for speed, to compare with.
+    """
+
+    def __init__(
+        self,
+        source: ModelHelper | Registry | None = None,
+        *,
+        allow_files: bool = False,
+        max_memory: int | None = None,
+        plan_memory: bool = True,
+        rewrite: bool = True,
+    ) -> None:
+        registry = source.registry if isinstance(source, ModelHelper) else source
+        if registry is not None and not isinstance(registry, Registry):
+            raise ParamregError(f"A workspace is for a model or a registry, not {source!r}.")
+        self._registry = Registry() if registry is None else registry
+        self._is_loose = registry is None
+        self.allow_files, self.max_memory = allow_files, max_memory
+        #: How many runs have drawn random numbers. With the seed, it decides the next ones.
+        self.random_runs = 0
+        #: The seed of those numbers, where a checkpoint brought another than the registry's.
+        self.random_seed: int | None = None
+        self._options = {"plan_memory": plan_memory, "rewrite": rewrite}
+        self._store = Store()
+        self._ties_seen = len(self._registry.tie_changes)
+        self._plans: weakref.WeakKeyDictionary[Graph, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+    @property
+    def registry(self) -> Registry:
+        """The registry whose values these are."""
+        return self._registry
+
+    @property
+    def torn(self) -> bool:
+        """Whether a run was interrupted amid its updates. Loading a checkpoint mends that."""
+        return self._store.torn
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values that are materialized."""
+        return sum(cell.nbytes for cell in self._cells().values())
+
+    def __repr__(self) -> str:
+        return f"<Workspace of {len(self._registry)} parameters{', torn' * self.torn}>"
+
+    def __contains__(self, name: object) -> bool:
+        return getattr(name, "name", name) in self._registry
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._registry)
+
+    def __getitem__(self, name: str) -> Array:
+        """A read-only snapshot of a parameter, a master or a piece of state."""
+        self._store.require_whole()
+        value: Array = self._cell(self._declared(name)).read()
+        return value.view()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Copy a value in, checked against the declaration."""
+        (name,) = as_names(name)
+        if self._is_loose and name not in self._registry:
+            self._declare_loose(name, convert(value, TensorType(None, None), name))
+        parameter = self._declared(name)
+        converted = convert(value, parameter.held_type, name)
+        values: dict[str, Source] = {parameter.name: np.array(converted, order="C")}
+        if parameter.master:  # The master keeps the precision that float16 drops.
+            values[parameter.master] = np.array(value, FLOAT32, order="C")
+        self.assign(values)
+
+    def assign(self, values: Mapping[str, Source], *, mends: bool = False) -> None:
+        """Take over checked values by canonical name, keeping float16 parameters and masters in step.
+
+        `mends` tells that they are a whole state, which ends being torn.
+        """
+        cells = {
+            name: Cell.lazy(value) if callable(value) else Cell(value, owned=value.flags.writeable)
+            for name, value in values.items()
+        }
+        for name in values:
+            parameter = self._registry.blobs[name]
+            twin = parameter.owner if parameter.role is Role.MASTER else parameter.master
+            if twin is not None and twin not in values:
+                cells[twin] = _converted(cells[name].fork(), self._registry.blobs[twin])
+        self._cells().update(cells)
+        self._store.torn &= not mends
+
+    def peek(self, name: str) -> Array:
+        """Like `ws[name]`, but a value that was not materialized stays so."""
+        self._store.require_whole()
+        parameter = self._declared(name)
+        cell = self._cells().get(parameter.name)
+        return self._initial(parameter) if cell is None else np.asarray(cell.fork().read())
+
+    def rows(self, name: str, index: Any) -> Array:
+        """`ws[name][index]` for an integer, a slice or an array of ids, making no other rows."""
+        self._store.require_whole()
+        parameter = self._declared(name)
+        cell = self._cells().get(parameter.name)
+        ops = parameter.init_ops(self._registry.seed) if cell is None else []
+        if not initial.is_elementwise(ops):
+            cell = self._cell(parameter)
+        shape = parameter.held_type.shape if cell is None else cell.read().shape
+        ids = _row_ids(parameter.name, index, shape or ())
+        if cell is not None:
+            return np.array(cell.read()[ids])
+        wanted, places = np.unique(ids, return_inverse=True)
+        wanted += parameter.shard.start if parameter.shard else 0
+        made = initial.initial_rows(parameter, ops, wanted, self._environment())
+        return np.asarray(made[places.reshape(ids.shape)])
+
+    def scope(self, prefix: str) -> "ScopeView":
+        """The parameters that have a name under `prefix`, by the rest of that name."""
+        return ScopeView(self, prefix)
+
+    def reinitialize(self, name: Any, initializer: Initializer | None = None) -> None:
+        """Give parameters their first values again, and reset their optimizer state.
+
+        A parameter that `load_nets` read is drawn by the initializer that it was built with. For
+        other people's files, which do not tell that, pass an `initializer`.
+        """
+        cells = self._cells()
+        parameters = [self._declared(one) for one in as_names(name)]
+        fresh: dict[str, Source] = {}
+        for parameter in parameters:
+            chosen = initializer or parameter.original
+            if chosen is not None:
+                target = self._registry.blobs[parameter.master or parameter.name]
+                ops = target.init_ops(self._registry.seed, chosen.master or chosen)
+                fresh[target.name] = initial.initial_value(target, ops, self._environment())
+        names = {blob for p in parameters for blob in (p.name, p.master)}
+        names |= {p.owner for p in parameters if p.role is Role.MASTER}
+        for blob in list(cells):
+            if blob in names or self._registry.blobs[blob].owner in names - {None}:
+                del cells[blob]
+        self.assign(fresh)
+
+    def run(
+        self, net: Net, feeds: Mapping[str, Any] | None = None, fetch: Any = ()
+    ) -> dict[str, Array]:
+        """Do every update in `net`, and return the blobs of `fetch` by name.
+
+        Only what those need is computed, so other inputs need not be fed. Later runs do not
+        change the results.
+        """
+        self._store.require_whole()
+        self._accept(net)
+        asked = as_names(fetch)
+        plan, names, stored = self._plan(net, tuple(asked), tuple(feeds or ()))
+        fed = {name: self._fed(net, name, value) for name, value in (feeds or {}).items()}
+        cells = self._cells()
+        for name in stored:
+            if name not in cells:
+                self._cell(self._registry.blobs[name])
+
+        seed = self._registry.seed if self.random_seed is None else self.random_seed
+        environment = self._environment((seed, self._registry.rank, self.random_runs))
+        results = plan.run(self._store, fed, environment)
+        self.random_runs += plan.is_random
+        if self._is_loose and not plan.inputs:
+            for name, value in results.items():
+                self[name] = value
+        fetched = {}
+        for key, name in zip(asked, names):
+            if name in results or name in fed:
+                value = results[name] if name in results else fed[name]
+            elif name in self._registry:
+                value = self[name]
+            else:
+                raise ParamregError(f"{name!r} is computed only in the runs that take a step.")
+            fetched[key] = np.require(value, requirements="CW")
+        return fetched
+
+    def _accept(self, net: Net) -> None:
+        if not isinstance(net, Net):
+            hint = " Pass model.net." if isinstance(net, ModelHelper) else ""
+            raise ParamregError(f"run() takes a net, not a {type(net).__name__}.{hint}")
+        if net.registry is not None and net.registry is not self._registry:
+            if not self._is_loose or self._registry.blobs:
+                raise ParamregError(
+                    f"The net {net.name!r} is on another registry than this workspace. Build "
+                    "both models with one registry=, or use a workspace for each."
+                )
+            self._registry, self._is_loose = net.registry, False
+            self._ties_seen = len(net.registry.tie_changes)
+
+    def _plan(
+        self, net: Net, fetch: tuple[str, ...], fed: tuple[str, ...]
+    ) -> tuple[Plan, list[str], list[str]]:
+        """The plan for a run, the blobs behind `fetch`, and the registered blobs that it reads."""
+        graph = net.graph()
+        plans = self._plans.setdefault(graph, {})
+        key = (fetch, fed, len(self._registry.blobs))
+        if key not in plans:
+            versions, registry = net.versions(), self._registry
+            own = net.persistent() if net.registry is not None else registry.blobs
+            for name in fed:
+                self._check_feed_name(net, name, own)
+            names = [n if n in versions.final or n in fed else registry.canonical(n) for n in fetch]
+            for name in names:
+                if name not in versions.final and name not in fed and name not in registry:
+                    hint = did_you_mean(name, [*versions.final, *fed])
+                    raise UnknownNameError(f"{net.name!r} has no blob {name!r} to fetch.{hint}")
+            keep = [name for name in names if name in versions.final and name not in own]
+            if self._is_loose and not versions.external:
+                keep, own = list(versions.final), {}
+            plan = Plan(graph, keep, set(own), versions=versions, **self._options)
+            missing = [name for name in plan.inputs if name not in fed and name not in own]
+            if missing:
+                raise ParamregError(f"{net.name!r} needs a feed for {listing(missing)}.")
+            plans[key] = plan, names, [name for name in plan.inputs if name not in fed]
+        found: tuple[Plan, list[str], list[str]] = plans[key]
+        return found
+
+    def _check_feed_name(self, net: Net, name: str, own: Mapping[str, Any]) -> None:
+        if self._registry.canonical(name) in own and not self._is_loose:
+            raise ParamregError(
+                f"{name!r} is a parameter, not an input. Set it with ws[{str(name)!r}] = array."
+            )
+        if name not in net.input_types:
+            hint = (
+                did_you_mean(str(name), net.input_types)
+                or f" Its inputs are {listing(net.input_types) or 'none'}."
+            )
+            raise UnknownNameError(f"{net.name!r} has no input {str(name)!r}.{hint}")
+
+    def _fed(self, net: Net, name: str, value: Any) -> Array:
+        array = convert(value, net.input_types[name], name)
+        if array.dtype == FLOAT64 and net.input_types[name].dtype is None:
+            # numpy's default is not Caffe2's. Where nothing is declared, the weights decide.
+            dtypes = {parameter.dtype for parameter in self._registry.blobs.values()}
+            if dtypes and FLOAT64 not in dtypes:
+                array = array.astype(FLOAT32)
+        return read_only(array)
+
+    def _environment(self, entropy: tuple[int, ...] = (0,)) -> Environment:
+        return Environment(entropy, self.allow_files, self.max_memory)
+
+    def _declared(self, name: str) -> Parameter:
+        try:
+            return self._registry[name]
+        except UnknownNameError as error:
+            raise UnknownNameError(f"{error} Other blobs come from run(fetch=...).") from None
+
+    def _declare_loose(self, name: str, value: Array) -> None:
+        tags = frozenset({ParameterTags.COMPUTED})
+        self._registry.declare(Parameter(name, value.shape, value.dtype, External(), tags))
+
+    def _cells(self) -> dict[str, Cell]:
+        """The cells, after catching up with the registry's ties."""
+        cells, changes = self._store.cells, self._registry.tie_changes
+        while self._ties_seen < len(changes):
+            name, split_from = changes[self._ties_seen]
+            cells.pop(name, None)
+            if split_from in cells:
+                cells[name] = cells[split_from].fork()
+            self._ties_seen += 1
+        return cells
+
+    def _cell(self, parameter: Parameter) -> Cell:
+        cells = self._cells()
+        if parameter.name not in cells:
+            value = self._initial(parameter)
+            cells.setdefault(parameter.name, Cell(value, owned=value.flags.writeable))
+        return cells[parameter.name]
+
+    def _initial(self, parameter: Parameter) -> Array:
+        ops = parameter.init_ops(self._registry.seed)
+        return initial.initial_value(parameter, ops, self._environment())
+
+
+def _converted(source: Cell, target: Parameter) -> Cell:
+    return Cell.lazy(lambda: source.read().astype(target.dtype))
+
+
+def _row_ids(name: str, index: Any, shape: tuple[int | None, ...]) -> Array:
+    if not shape:
+        raise ShapeError(f"{name!r} is a scalar, which has no rows.")
+    count = shape[0] or 0
+    ids = np.arange(*index.indices(count)) if isinstance(index, slice) else np.asarray(index)
+    if ids.size and ids.dtype.kind not in "iu":
+        raise ShapeError(f"Rows are chosen by integers or a slice, not by {ids.dtype} values.")
+    ids = ids.astype(np.int64)
+    outside = ids[(ids < -count) | (ids >= count)]
+    if outside.size:
+        raise ShapeError(f"Row {outside[0]} is out of range for {name!r}, which has {count}.")
+    return np.where(ids < 0, ids + count, ids)
+
+
+class ScopeView(Mapping[str, Array]):
+    """The parameters of a workspace that have a name under one scope, by the rest of that name."""
+
+    def __init__(self, workspace: Workspace, prefix: str) -> None:
+        self.workspace, self.prefix = (
+            workspace,
+            prefix.strip("/") + "/" if prefix.strip("/") else "",
+        )
+        if self.prefix and not len(self):
+            names = (name for p in workspace.registry.values() for name in p.names)
+            hint = did_you_mean(prefix, (name.rpartition("/")[0] for name in names))
+            raise UnknownNameError(f"No parameter is under the scope {prefix!r}.{hint}")
+
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """Per canonical name, the parameter's names within the scope."""
+        within = {
+            p.name: tuple(n.removeprefix(self.prefix) for n in p.names if n.startswith(self.prefix))
+            for p in self.workspace.registry.values()
+        }
+        return {name: relative for name, relative in within.items() if relative}
+
+    def scope(self, prefix: str) -> "ScopeView":
+        """A scope within this one."""
+        return ScopeView(self.workspace, self.prefix + prefix)
+
+    def __getitem__(self, name: str) -> Array:
+        return self.workspace[self.prefix + str(name)]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.workspace[self.prefix + str(name)] = value
+
+    def __iter__(self) -> Iterator[str]:
+        return (relative[0] for relative in self.names().values())
+
+    def __len__(self) -> int:
+        return len(self.names())
