@@ -1,0 +1,1 @@
+"""The modules of `caffe2.python`, under their own names."""

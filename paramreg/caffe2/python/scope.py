@@ -1,0 +1,78 @@
+"""Name scopes and device scopes. Each thread and task has its own."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ContextDecorator, contextmanager
+from contextvars import ContextVar, Token
+from typing import Any
+
+from paramreg.caffe2.errors import Caffe2AssertionError, require
+from paramreg.caffe2.proto import caffe2_pb2
+
+_NAMESCOPE_SEPARATOR = "/"
+_name: ContextVar[str] = ContextVar("caffe2_name_scope", default="")
+_device: ContextVar[Any] = ContextVar("caffe2_device_scope", default=None)
+
+#: The prefix of new blob names: empty, or ending in a slash.
+CurrentNameScope = _name.get
+#: The `DeviceOption` of new operators, or None.
+CurrentDeviceScope = _device.get
+
+
+class NameScope(ContextDecorator):
+    """Puts `prefix` before the blob names made inside. `reset` drops the enclosing scopes."""
+
+    _token: Token[str]
+
+    def __init__(self, prefix: str, reset: bool = False) -> None:
+        if not isinstance(prefix, str):
+            raise Caffe2AssertionError(f"NameScope takes a string, not {prefix!r}.")
+        self._prefix = prefix + _NAMESCOPE_SEPARATOR if prefix else ""
+        self._reset = reset
+
+    def __enter__(self) -> None:
+        self._token = _name.set(self._prefix if self._reset else _name.get() + self._prefix)
+
+    def __exit__(self, *_: object) -> None:
+        _name.reset(self._token)
+
+
+def DeviceScope(scope: Any, node_name: str | None = None) -> AbstractContextManager[None]:
+    """Gives a `DeviceOption` to the operators made inside.
+
+    The enclosing scope's node name and extra information carry over.
+    """
+    option, outer = caffe2_pb2.DeviceOption(), _device.get()
+    if scope is None:
+        require(node_name, "DeviceScope needs a DeviceOption or a node name.")
+    else:
+        require(
+            isinstance(scope, type(option)), f"DeviceScope takes a DeviceOption, not {scope!r}."
+        )
+        option.CopyFrom(scope)
+    if node_name:
+        option.node_name = node_name
+    if outer is not None:
+        if outer.HasField("node_name") and not option.HasField("node_name"):
+            option.node_name = outer.node_name
+        option.extra_info.extend(outer.extra_info)
+    option.extra_info.sort()
+    return _on_device(option)
+
+
+def EmptyNameScope() -> NameScope:
+    """Leaves all name scopes."""
+    return NameScope("", reset=True)
+
+
+def EmptyDeviceScope() -> AbstractContextManager[None]:
+    """Leaves all device scopes."""
+    return _on_device(None)
+
+
+@contextmanager
+def _on_device(option: Any) -> Iterator[None]:
+    token = _device.set(option)
+    try:
+        yield
+    finally:
+        _device.reset(token)
