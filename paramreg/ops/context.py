@@ -22,6 +22,8 @@ class Environment:
     max_memory: int | None = None
     #: In a Caffe2 workspace: every blob by name, for operators such as Load with `load_all`.
     blobs: MutableMapping[str, Any] | None = None
+    #: The folder that operators take relative paths from.
+    root_folder: str = "."
 
 
 @dataclass
