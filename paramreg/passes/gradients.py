@@ -212,8 +212,11 @@ class _Pass:
             return name
 
         named: dict[str, Gradient] = {}
+        heads = dict(self.request.losses) if self.request.reuse_names else {}
         for name, gradient in gradients.items():
-            if isinstance(gradient, str):
+            if gradient == heads.get(name):  # Caffe2 leaves a head gradient its own name.
+                named[name] = gradient
+            elif isinstance(gradient, str):
                 named[name] = claim(gradient, f"{name}_grad")
             else:
                 indices = gradient.indices

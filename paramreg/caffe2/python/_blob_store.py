@@ -1,0 +1,232 @@
+"""One Caffe2 workspace: its blobs and its created nets."""
+
+import functools
+from collections.abc import Iterable, Iterator, MutableMapping
+from random import SystemRandom
+from typing import Any
+
+import numpy as np
+
+from paramreg.caffe2.errors import Caffe2RuntimeError, OutOfScopeError
+from paramreg.caffe2.proto import caffe2_pb2
+from paramreg.caffe2.python import core, utils
+from paramreg.caffe2.python._blobs import blob_name
+from paramreg.caffe2.python._operators import require_in_scope
+from paramreg.errors import ParamregError, did_you_mean, listing, warn
+from paramreg.graph import Graph, Versions
+from paramreg.ops import bind
+from paramreg.ops.context import Environment
+from paramreg.ops.emit import is_temporary
+from paramreg.proto.convert import op_from_proto
+from paramreg.runtime.cells import Cell, Store
+from paramreg.runtime.plan import Plan
+
+#: The cell of every blob that exists but has no value yet.
+EMPTY = Cell(None)
+_random = SystemRandom()
+
+
+def stored(name: str, value: Any) -> Any:
+    """A copy of a program's value in the form that blobs have. Text becomes bytes."""
+    if isinstance(value, caffe2_pb2.TensorProto):
+        value = utils.Caffe2TensorToNumpyArray(value)
+    if isinstance(value, str | bytes):
+        return value.encode() if isinstance(value, str) else value
+    try:
+        array = np.array(value, order="C")
+    except ValueError as error:
+        raise Caffe2RuntimeError(f"The value for {name!r} is not an array: {error}") from None
+    if array.dtype.kind in "fiub":
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    items = array.ravel().tolist()
+    if not all(isinstance(item, str | bytes) for item in items):
+        raise Caffe2RuntimeError(f"The value for {name!r} must hold real numbers or strings.")
+    return np.array([stored(name, item) for item in items], object).reshape(array.shape)
+
+
+def fetched(value: Any) -> Any:
+    """A blob's value as a program gets it: an array is its own to change."""
+    return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
+
+
+def note_device(option: Any) -> None:
+    """Warn if `option` asks for a GPU, the first time in this process."""
+    if option is not None and core.IsGPUDeviceType(option.device_type):
+        _warn_of_gpu()
+
+
+@functools.cache
+def _warn_of_gpu() -> None:
+    warn("This program asks for a GPU; paramreg runs it on the CPU.")
+
+
+class Values(MutableMapping[str, Any]):
+    """The blobs that have a value, without copies: arrays come out read-only."""
+
+    def __init__(self, store: Store) -> None:
+        self._cells = store.cells
+
+    def __getitem__(self, name: str) -> Any:
+        cell = self._cells[name]
+        if cell is EMPTY:
+            raise KeyError(name)
+        return cell.read()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._cells[name] = Cell(value)
+
+    def __delitem__(self, name: str) -> None:
+        del self._cells[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name, cell in self._cells.items() if cell is not EMPTY])
+
+    def __len__(self) -> int:
+        return sum(cell is not EMPTY for cell in self._cells.values())
+
+
+class CreatedNet:
+    """A net compiled for one workspace. Later edits to the net do not reach it."""
+
+    def __init__(self, workspace: "Workspace", graph: Graph, keep: Iterable[str] | None = None):
+        """`keep` names the blobs to compute; by default, all that the program named."""
+        self.name, self._workspace = graph.name, workspace
+        for kind in {op.type for op in graph.ops}:
+            require_in_scope(kind)
+        for rest in {op.rest for op in graph.ops}:
+            note_device(caffe2_pb2.OperatorDef.FromString(rest).device_option)
+        note_device(caffe2_pb2.NetDef.FromString(graph.rest).device_option)
+        versions = Versions(graph.ops)
+        self.written = [
+            name
+            for name, value in versions.final.items()
+            if versions.producers[value] >= 0 and not is_temporary(name)
+        ]
+        # What a net updates, and all that an init net makes, is stored for updates in place.
+        persistent = {n for n in self.written if n in versions.external or not versions.external}
+        if keep is None:
+            keep = [name for name in self.written if name not in persistent]
+        try:
+            self.plan = Plan(graph, keep, persistent, versions=versions)
+        except ParamregError as error:
+            raise Caffe2RuntimeError(str(error)) from None
+
+    def refuse_missing(self, names: list[str]) -> None:
+        """Raise if there are any `names`: inputs that the workspace lacks."""
+        if names:
+            hint = did_you_mean(names[0], self._workspace.values) if len(names) == 1 else ""
+            raise Caffe2RuntimeError(
+                f"The net {self.name!r} reads {listing(names)}, for which the workspace has no "
+                f"value. Run the init net and feed the inputs first.{hint}"
+            )
+
+    def compute(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        """Run once and give the kept blobs. Only updates reach the workspace."""
+        store = self._workspace.store
+        find = store.cells.get
+        self.refuse_missing(
+            [name for name in self.plan.inputs if find(name, EMPTY) is EMPTY and name not in feeds]
+        )
+        if store.torn:
+            store.torn = False
+            warn("An earlier run stopped amid its updates: only some parameters took that step.")
+        environment = Environment(
+            (_random.getrandbits(64),),
+            allow_files=True,
+            blobs=self._workspace.values,
+            root_folder=self._workspace.root_folder,
+        )
+        try:
+            return self.plan.run(store, feeds, environment)
+        except OutOfScopeError:
+            raise
+        except ParamregError as error:
+            raise Caffe2RuntimeError(str(error)) from error.__cause__
+
+    def run(self) -> None:
+        """Run once, leaving every named blob in the workspace."""
+        results = self.compute({})
+        self._workspace.store.cells.update(zip(results, map(Cell, results.values())))
+
+
+class Blob:
+    """A handle on one blob of a workspace."""
+
+    def __init__(self, workspace: "Workspace", name: str) -> None:
+        self.fetch = functools.partial(workspace.fetch_blob, name)
+        self.feed = functools.partial(workspace.feed_blob, name)
+
+
+class Workspace:
+    """Blobs by name, and the nets created on them."""
+
+    def __init__(self, root_folder: str = ".") -> None:
+        self.reset(root_folder)
+
+    def reset(self, root_folder: str) -> None:
+        """Drop every blob and net."""
+        self.root_folder = root_folder
+        self.store = Store()
+        self.values = Values(self.store)
+        self.nets: dict[str, CreatedNet] = {}
+
+    @property
+    def blobs(self) -> dict[str, Blob]:
+        """A handle on each blob."""
+        return {name: Blob(self, name) for name in self.store.cells}
+
+    def has_blob(self, name: object) -> bool:
+        """Whether the blob exists, with or without a value."""
+        return blob_name(name) in self.store.cells
+
+    def create_blob(self, name: object) -> Blob:
+        """Make the blob exist."""
+        self.store.cells.setdefault(blob_name(name), EMPTY)
+        return Blob(self, blob_name(name))
+
+    def remove_blob(self, blob: object) -> bool:
+        """Drop the blob; tell whether it existed."""
+        return self.store.cells.pop(blob_name(blob), None) is not None
+
+    def feed_blob(self, name: object, arr: Any, device_option: Any = None) -> bool:
+        """Copy an array, a string or a `TensorProto` into the blob."""
+        note_device(device_option)
+        key = blob_name(name)
+        self.store.cells[key] = Cell(stored(key, arr), owned=True)
+        return True
+
+    def fetch_blob(self, name: object) -> Any:
+        """A copy of the blob. As in Caffe2, one without a value gives a sentence in bytes."""
+        key, cells = blob_name(name), self.store.cells
+        if key not in cells:
+            raise Caffe2RuntimeError(f"Can't find blob: {key!r}.{did_you_mean(key, cells)}")
+        if cells[key] is EMPTY:
+            return f"{key}, a blob without a value (uninitialized).".encode()
+        return fetched(cells[key].read())
+
+    def create_net(self, net: Any, overwrite: bool = False) -> CreatedNet:
+        """Compile a net under its name. Its inputs must exist, and its outputs then do."""
+        graph, cells = core.as_graph(net), self.store.cells
+        if not graph.name:
+            raise Caffe2RuntimeError("A net needs a name to be created.")
+        if graph.name in self.nets and not overwrite:
+            raise Caffe2RuntimeError(
+                f"The net {graph.name!r} already exists; pass overwrite=True to replace it."
+            )
+        created = CreatedNet(self, graph)
+        created.refuse_missing([name for name in created.plan.inputs if name not in cells])
+        try:
+            for op in {(op.type, id(op.args)): op for op in graph.ops}.values():
+                bind(op)
+        except ParamregError as error:
+            raise Caffe2RuntimeError(str(error)) from None
+        for name in created.written:
+            cells.setdefault(name, EMPTY)
+        self.nets[graph.name] = created
+        return created
+
+    def run(self, obj: Any) -> None:
+        """Run a net or an `OperatorDef` once."""
+        if isinstance(obj, caffe2_pb2.OperatorDef):
+            obj = Graph(obj.type, (op_from_proto(obj),))
+        CreatedNet(self, core.as_graph(obj)).run()

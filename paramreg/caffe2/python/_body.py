@@ -1,0 +1,115 @@
+"""The content of a net: immutable operators at first, and a `NetDef` once that is handed out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from paramreg.graph import Graph, Op, Versions
+from paramreg.proto import convert
+
+
+class Body:
+    """Keeps one source of truth for a net, and what can be derived from it."""
+
+    def __init__(self, graph: Graph) -> None:
+        #: The message that is the net, or None while `ops` is.
+        self.proto: Any = None
+        #: With a message, the operators as last seen; they remember their source lines.
+        self.ops = list(graph.ops)
+        #: Lists, or the message's own fields.
+        self.inputs: Any = list(graph.inputs)
+        self.outputs: Any = list(graph.outputs)
+        self._graph = graph
+        self._serialized: bytes | None = None
+        self._versions: Versions | None = None
+        self._defined: set[str] | None = None
+        self._op_count = 0
+
+    @property
+    def name(self) -> str:
+        """The net's name."""
+        return self._graph.name if self.proto is None else str(self.proto.name)
+
+    def hand_out(self) -> Any:
+        """The `NetDef`, which the caller may edit now or later."""
+        if self.proto is None:
+            self.adopt(convert.graph_to_proto(self.graph()))
+        self._defined = None
+        return self.proto
+
+    def adopt(self, proto: Any) -> None:
+        """Let `proto` be the net."""
+        self.proto, self.inputs, self.outputs = proto, proto.external_input, proto.external_output
+        self._defined = None
+
+    def graph(self) -> Graph:
+        """The net as it is now."""
+        graph = self._graph
+        if self.proto is not None:
+            serialized = self.proto.SerializeToString()
+            if serialized != self._serialized:
+                graph = convert.graph_from_proto(self.proto)
+                self.ops = _with_sites(graph.ops, self.ops)
+                self._graph, self._serialized = replace(graph, ops=tuple(self.ops)), serialized
+        elif (len(graph.ops), len(graph.inputs), len(graph.outputs)) != (
+            len(self.ops),
+            len(self.inputs),
+            len(self.outputs),
+        ):  # These lists only grow.
+            blobs = tuple(self.inputs), tuple(self.outputs)
+            self._graph = Graph(
+                graph.name, tuple(self.ops), *blobs, graph.args, graph.seed, graph.rest
+            )
+        return self._graph
+
+    def versions(self) -> Versions:
+        """The blob versions of `graph()`."""
+        ops = self.graph().ops
+        if self._versions is None or self._versions.ops is not ops:
+            self._versions = Versions(ops)
+        return self._versions
+
+    def defined(self) -> set[str]:
+        """The external inputs, and every blob that an operator writes."""
+        proto = self.proto
+        if self._defined is None or (proto is not None and len(proto.op) != self._op_count):
+            if proto is None:
+                written = [name for op in self.ops for name in op.outputs]
+            else:
+                written = [name for op in proto.op for name in op.output]
+                self._op_count = len(proto.op)
+            self._defined = {*self.inputs, *written}
+        return self._defined
+
+    def add(self, op: Op) -> None:
+        """Append an operator. What it reads and nothing defines becomes an external input."""
+        defined = self.defined()
+        self.ops.append(op)
+        if self.proto is not None:
+            convert.append_ops(self.proto.op, [op])
+            self._op_count += 1
+        for name in op.inputs:
+            if name not in defined:
+                defined.add(name)
+                self.inputs.append(name)
+        defined.update(op.outputs)
+
+    def extend(self, ops: Sequence[Op]) -> None:
+        """Append operators, declaring no inputs."""
+        self.ops.extend(ops)
+        if self.proto is not None:
+            convert.append_ops(self.proto.op, ops)
+        self._defined = None
+
+    def insert(self, ops: Iterable[tuple[int, Op]]) -> None:
+        """Insert operators so that they end up at the given, ascending places."""
+        for place, op in ops:
+            self.ops.insert(place, op)
+            if self.proto is not None:
+                self.proto.op.insert(place, convert.graph_to_proto(Graph("", (op,))).op[0])
+        self._defined = None
+
+
+def _with_sites(ops: Sequence[Op], earlier: Iterable[Op]) -> list[Op]:
+    sites = {op[:3]: op.site for op in earlier}
+    return [Op(*op[:4], sites.get(op[:3]), *op[5:]) for op in ops] if sites else list(ops)
