@@ -1,0 +1,1 @@
+"""Exporting a trained net with its parameters, and loading it back."""
