@@ -1,0 +1,67 @@
+"""Image layouts, padding and resizing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from paramreg.formats.onnx.builder import Builder, Value
+from paramreg.formats.onnx.translators.table import Results, translates
+from paramreg.graph.types import FLOAT32, INT64
+
+
+def _moved(x: Value, order: Sequence[int]) -> Value:
+    return x.Transpose(perm=order).shaped(tuple([x.shape[axis] for axis in order]))
+
+
+def channels_first(x: Value, order: str) -> Value:
+    """A tensor in `order`, laid out as ONNX's image operators take it."""
+    return x if order == "NCHW" else _moved(x, [0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def in_order(y: Value, order: str, rank: int) -> Value:
+    """The inverse of `channels_first`."""
+    return y if order == "NCHW" else y.Transpose(perm=[0, *range(2, rank), 1])
+
+
+@translates("NHWC2NCHW")
+def _to_channels_first(g: Builder, op: Any, x: Value) -> Results:
+    return channels_first(x, "NHWC")
+
+
+@translates("NCHW2NHWC")
+def _to_channels_last(g: Builder, op: Any, x: Value) -> Results:
+    return in_order(x, "NHWC", x.rank)
+
+
+def _spatial_axes(op: Any) -> list[int]:
+    return [2, 3] if op.order == "NCHW" else [1, 2]
+
+
+@translates("PadImage")
+def _pad_image(g: Builder, op: Any, x: Value) -> Results:
+    heads, tails = zip(*op.margins)
+    return x.Pad([*heads, *tails], op.value, _spatial_axes(op), mode=op.mode)
+
+
+@translates("ResizeNearest")
+def _resize(g: Builder, op: Any, x: Value, scales: Value | None = None) -> Results:
+    """Resize serves whole factors. For the others, runtimes round differently from Caffe2."""
+    stated = op.factors(None)
+    if scales is None and not (stated % 1).any():
+        factors = g.constant([1, 1, *stated], FLOAT32)
+        y = channels_first(x, op.order).Resize(
+            None, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        )
+        return in_order(y, op.order, 4)
+    y, factors = x, g.constant(stated, FLOAT32) if scales is None else scales.cast(FLOAT32)
+    for position, axis in enumerate(_spatial_axes(op)):
+        size, factor = x.dim(axis), factors.Gather([position])
+        sources = g.arange(size.cast(FLOAT32) * factor).cast(FLOAT32) / factor
+        y = y.Gather(sources.cast(INT64).Min(size - 1), axis=axis)
+    return y
+
+
+@translates("ChannelShuffle")
+def _shuffle(g: Builder, op: Any, x: Value) -> Results:
+    axis = 1 if op.order == "NCHW" else x.rank - 1
+    order = g.arange(x.dim(axis)).reshape(op.group, -1).Transpose().flat()
+    return x.Gather(order, axis=axis)

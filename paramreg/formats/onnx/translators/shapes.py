@@ -1,0 +1,133 @@
+"""Copies, casts, and operators that reshape, join and cut."""
+
+from typing import Any
+
+from paramreg.formats.onnx.builder import Builder, Value
+from paramreg.formats.onnx.translators.table import Results, family, translates
+from paramreg.graph.types import BOOL, INT64
+
+_END = 2**63 - 1
+
+
+@translates(
+    "Alias Copy CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU CopyOnDeviceLike EnsureCPUOutput "
+    "EnsureDense StopGradient"
+)
+def _unchanged(g: Builder, op: Any, x: Value, *others: Value) -> Results:
+    return x
+
+
+@translates("Dropout")
+def _dropout(g: Builder, op: Any, x: Value) -> Results:
+    return x, g.full(x.dims(), True, BOOL)
+
+
+@translates("Cast")
+def _cast(g: Builder, op: Any, x: Value) -> Results:
+    return x.cast(op.dtype)
+
+
+@translates("FloatToHalf HalfToFloat")
+def _change_precision(g: Builder, op: Any, x: Value) -> Results:
+    return (x.Clip(-65504, 65504) if op.args.get("clip") else x).cast(op.target)
+
+
+@translates("Shape")
+def _shape(g: Builder, op: Any, x: Value) -> Results:
+    return x.Shape().Gather(op.axes) if op.axes else x.Shape()
+
+
+@translates("Size")
+def _size(g: Builder, op: Any, x: Value) -> Results:
+    return x.Size()
+
+
+@translates("Reshape")
+def _reshape(g: Builder, op: Any, x: Value, shape: Value | None = None) -> Results:
+    if shape is not None:
+        return x.Reshape(shape.cast(INT64)), x.dims()
+    known = g.result_types[0].shape or op.shape
+    wish = [asked if dim is None else dim for asked, dim in zip(op.shape, known)]
+    return x.Reshape(wish, allowzero=int(None not in known)), x.dims()
+
+
+@translates("ResizeLike")
+def _resize_like(g: Builder, op: Any, x: Value, like: Value) -> Results:
+    return x.reshape(like.dims())
+
+
+@translates("Flatten")
+def _flatten(g: Builder, op: Any, x: Value) -> Results:
+    return x.matrix(op.axis)
+
+
+@translates("FlattenToVec")
+def _flatten_to_vector(g: Builder, op: Any, x: Value) -> Results:
+    return x.flat()
+
+
+@family({"Squeeze": "Squeeze", "ExpandDims": "Unsqueeze"})
+def _unit_axes(kind: str, g: Builder, op: Any, x: Value) -> Results:
+    return g.node(kind, x, sorted(set(op.dims))) if op.dims else x
+
+
+@translates("PrependDim")
+def _prepend_dim(g: Builder, op: Any, x: Value) -> Results:
+    return x.reshape(op.dim_size, x.dim(0) / op.dim_size, x.dims(1))
+
+
+@translates("MergeDim")
+def _merge_dim(g: Builder, op: Any, x: Value) -> Results:
+    return x.reshape(x.dim(0) * x.dim(1), x.dims(2))
+
+
+@translates("Transpose")
+def _transpose(g: Builder, op: Any, x: Value) -> Results:
+    return x.Transpose(perm=op.axes or None) if x.rank > 1 else x
+
+
+@translates("Expand")
+def _expand(g: Builder, op: Any, x: Value, shape: Value) -> Results:
+    return x.Expand(shape.cast(INT64).Abs())
+
+
+@translates("Tile")
+def _tile(g: Builder, op: Any, x: Value, *given: Value) -> Results:
+    if not given:
+        return x.Tile([op.tiles if axis == op.axis % x.rank else 1 for axis in range(x.rank)])
+    tiles, axis = [*given, g.vector(op.axis)][:2]
+    chosen = axis.scalar().cast(INT64).Mod(x.rank).Equal(list(range(x.rank)))
+    return x.Tile(chosen.where(tiles.scalar().cast(INT64), 1))
+
+
+@translates("Concat DepthConcat")
+def _concat(g: Builder, op: Any, *parts: Value) -> Results:
+    pieces = [x.Unsqueeze([op.axis]) for x in parts] if op.add_axis else parts
+    sizes = g.vector(*[x.dim(op.axis) for x in pieces])
+    return g.node("Concat", *pieces, axis=op.axis), sizes
+
+
+@translates("Split DepthSplit")
+def _split(g: Builder, op: Any, x: Value, split: Value | None = None) -> Results:
+    if split is not None:
+        sizes = split.flat().cast(INT64)
+    elif op.split:
+        sizes = g.vector(*op.split)
+    elif (size := x.shape[op.axis]) is not None:
+        sizes = g.vector(*[size // op.n_outputs] * op.n_outputs)
+    else:
+        sizes = (x.dim(op.axis) / op.n_outputs).Expand([op.n_outputs])
+    parts = g.nodes("Split", [x, sizes], [x.dtype] * op.n_outputs, axis=op.axis)
+    return [part.Squeeze([op.axis]) for part in parts] if op.add_axis else parts
+
+
+@translates("Slice")
+def _slice(g: Builder, op: Any, x: Value, *bounds: Value) -> Results:
+    """In Caffe2 the bound -1 is the end of an axis, not its last element."""
+    if bounds:
+        given = [bound.cast(INT64) for bound in bounds]
+        return x.Slice(*[at.Equal(-1).where(_END, at.Less(0).where(at + 1, at)) for at in given])
+    starts, ends = (
+        [_END if at == -1 else at + (at < 0) for at in bound] for bound in (op.starts, op.ends)
+    )
+    return x.Slice(starts, ends) if starts else x
