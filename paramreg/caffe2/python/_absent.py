@@ -1,9 +1,22 @@
 """Stand-ins for the parts of Caffe2 that are out of scope. They import, and refuse any use."""
 
+import importlib.abc
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, NoReturn
 
 from paramreg.caffe2.errors import out_of_scope
+
+_MODULES = {
+    "plans and tasks": "checkpoint dataio dataset net_builder pipeline queue_util session task",
+    "control flow": "control control_ops_grad control_ops_util",
+    "layers": "layer_model_helper layer_model_instantiator layer_parameter_sharing layers",
+    "schema": "record_queue schema",
+    "training on several devices": "data_parallel_model data_workers parallel_workers",
+    "Caffe2's own tools": "caffe_translator experiment_util net_printer timeout_guard visualize",
+}
+_AREAS = {module: area for area, modules in _MODULES.items() for module in modules.split()}
 
 
 class _Refusing(type):
@@ -32,3 +45,18 @@ def members(module: str, area: str) -> Callable[[str], Any]:
         return absent(f"{module.rpartition('.')[2]}.{name}", area)
 
     return member
+
+
+class AbsentModules(importlib.abc.Loader):
+    """Finds and loads the modules that are out of scope, and anything below them."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if _area(name) else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = members(module.__name__, _area(module.__name__))
+
+
+def _area(module: str) -> str:
+    inner = module.removeprefix(f"{__package__}.")
+    return "" if inner == module else _AREAS.get(inner.partition(".")[0], "")

@@ -2,19 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from paramreg.caffe2.errors import Caffe2RuntimeError, Caffe2TypeError
 from paramreg.caffe2.python.scope import CurrentNameScope
-
-if TYPE_CHECKING:
-    from paramreg.caffe2.python._net import Net
 
 
 class BlobReference:
     """A blob's full name. Unlike a string, it takes no name scope when an operator uses it."""
 
-    def __init__(self, name: object, net: "Net | None" = None) -> None:
+    def __init__(self, name: object, net: Any = None) -> None:
         self._name = name if type(name) is str else blob_name(name)
         self._from_net = net
 
@@ -43,7 +40,7 @@ class BlobReference:
     def __radd__(self, prefix: str) -> "BlobReference":
         return BlobReference(_affix(prefix) + self._name, self._from_net)
 
-    def Net(self) -> "Net | None":
+    def Net(self) -> Any:
         """The net that made this reference."""
         return self._from_net
 
@@ -96,7 +93,7 @@ def ScopedName(name: str | bytes) -> str:
     return CurrentNameScope() + blob_name(name)
 
 
-def ScopedBlobReference(name: str | bytes, net: "Net | None" = None) -> BlobReference:
+def ScopedBlobReference(name: str | bytes, net: Any = None) -> BlobReference:
     """A reference to `name` inside the current name scope."""
     return BlobReference(ScopedName(name), net)
 
