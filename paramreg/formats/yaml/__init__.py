@@ -1,0 +1,20 @@
+"""Models written in YAML. They drive the same builder as Python code does."""
+
+from paramreg.formats.files import PathLike
+from paramreg.model import ModelHelper
+
+__all__ = ["load_yaml"]
+
+
+def load_yaml(
+    path: PathLike, *, max_operators: int = 5_000_000, max_depth: int = 32
+) -> ModelHelper:
+    """The model that a YAML file describes. Errors name the file and the line.
+
+    `max_operators` limits what repeats, blocks and aliases expand to, and `max_depth` how deeply
+    they and the YAML itself nest.
+    """
+    from paramreg.formats.yaml.builder import build_file
+    from paramreg.formats.yaml.nodes import Limits
+
+    return build_file(path, Limits(max_operators, max_depth))

@@ -1,0 +1,55 @@
+"""What the names in a model file refer to."""
+
+from paramreg.errors import did_you_mean
+from paramreg.formats.yaml import values
+from paramreg.formats.yaml.nodes import Node
+from paramreg.model import BlobReference, ModelHelper
+from paramreg.naming import current_scope
+
+
+class Blobs:
+    """Finds a name in the current scope, then in each enclosing one."""
+
+    def __init__(self, model: ModelHelper) -> None:
+        self._model = model
+        #: Full names that stand for a blob of another name. None is a state with no value yet.
+        self.labels: dict[str, BlobReference | None] = {}
+        #: The results of the step before. The next step reads the first, unless it says otherwise.
+        self.previous: tuple[BlobReference, ...] = ()
+
+    def label(self, name: str, blob: BlobReference | None) -> None:
+        """Let `name`, in the current scope, stand for `blob`."""
+        self.labels[current_scope() + name] = blob
+
+    def state(self, node: Node) -> BlobReference | None:
+        """The blob that a node names, or None for a carried state that has no value yet."""
+        name, net = values.text(node), self._model.net
+        if name == "_":
+            return self.last(node)
+        scopes = [] if name.startswith("/") else current_scope().split("/")[:-1]
+        for depth in range(len(scopes), -1, -1):
+            full = "/".join([*scopes[:depth], name.removeprefix("/")])
+            if full in self.labels:
+                return self.labels[full]
+            if full in net.types or full in self._model.registry:
+                return BlobReference(full, net)
+        hint = did_you_mean(name, [*self.labels, *net.types, *net.requested])
+        hint = hint or " Declare it under 'inputs', or name a result with 'out'."
+        raise node.error(f"There is no blob {node}.{hint}")
+
+    def one(self, node: Node) -> BlobReference:
+        """The blob that a node names."""
+        blob = self.state(node)
+        if blob is None:
+            raise node.error(f"{node} has no first value. Give it one: 'carry: {{name: blob}}'.")
+        return blob
+
+    def several(self, node: Node) -> tuple[BlobReference, ...]:
+        """The blobs that a name or a list names."""
+        return tuple(map(self.one, node.items()))
+
+    def last(self, reader: Node) -> BlobReference:
+        """The result of the step before `reader`."""
+        if not self.previous:
+            raise reader.error(f"{reader} has no step before it. Name its input with 'in'.")
+        return self.previous[0]
