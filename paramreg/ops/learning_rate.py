@@ -177,7 +177,7 @@ class LearningRate(Operator):
     cyclical_max_lr: float = 0.05
     cyclical_step_size: int = 1_000_000
     cyclical_decay: float = 1.0
-    cosine_min_lr: float = 0.01
+    cosine_min_lr: float = 0.1
     cosine_max_lr: float = 0.5
     cosine_period: int = 50
     cosine_t_mult: float = 1.0

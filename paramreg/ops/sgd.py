@@ -164,7 +164,7 @@ def _dot(a: Array, b: Array) -> float:
 
 @register_op
 class LearningRateAdaption(KeepsDType):
-    """lr minus `lr_alpha` times the product of gradient and step, by default their cosine."""
+    """lr minus `lr_alpha`·⟨grad, step⟩; if normalized, minus `lr_alpha`·lr·cos(grad, step)."""
 
     inputs = "lr grad step"
     stops_gradient = True
@@ -180,7 +180,8 @@ class LearningRateAdaption(KeepsDType):
     def run(self, lr: Array, grad: Array, step: Array) -> Any:
         agreement = _dot(grad, step)
         if self.normalized_lr_adaption:
-            agreement /= math.prod(max(math.sqrt(_dot(v, v)), 1e-12) for v in (grad, step))
+            norms = math.prod(max(math.sqrt(_dot(v, v)), 1e-12) for v in (grad, step))
+            agreement *= lr.item() / norms
         return np.asarray(lr - self.lr_alpha * agreement, lr.dtype)
 
     @classmethod

@@ -1,0 +1,146 @@
+"""Adding an optimizer to a whole model, with gradient clipping."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from paramreg.caffe2.errors import Caffe2ValueError, require
+from paramreg.caffe2.proto import caffe2_pb2
+from paramreg.caffe2.python import core, scope, workspace
+from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo
+from paramreg.caffe2.python.optimizer import adaptive, sgd
+from paramreg.caffe2.python.optimizer.base import Optimizer, constant, is_sparse
+
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+_INJECTION = "lr_injection"
+
+
+def get_lr_injection() -> Any:
+    """The factor on the learning rates of models built with `allow_lr_injection`."""
+    return workspace.FetchBlob(_INJECTION)
+
+
+def set_lr_injection(lr_injection_value: float) -> None:
+    """Set that factor for the next runs."""
+    workspace.FeedBlob(_INJECTION, np.array([lr_injection_value], np.float32))
+
+
+def get_param_device(
+    param_name: str,
+    grad: Any,
+    param_to_device: Mapping[str, Any] | None = None,
+    default_device: Any = None,
+) -> Any:
+    """The device of the parameter, else of its gradient, else the default."""
+    devices = param_to_device or {}
+    names = [param_name, *(reversed(grad) if isinstance(grad, core.GradientSlice) else [grad])]
+    device = next((devices[str(name)] for name in names if str(name) in devices), default_device)
+    require(device is not None, f"The device of the parameter {param_name!r} is unknown.")
+    return device
+
+
+def _get_param_to_device(model: Any) -> dict[str, Any]:
+    """The device of each blob of the init net. It decides the names of some blobs."""
+    ops = model.param_init_net.graph().ops
+    read = caffe2_pb2.OperatorDef.FromString
+    devices = {rest: read(rest).device_option for rest in {op.rest for op in ops}}
+    return {blob: devices[op.rest] for op in ops for blob in op.outputs}
+
+
+def _norm_ratio(model: Any, params: Sequence[ParameterInfo], limit: float) -> Any:
+    """The factor that brings the norm of all gradients together down to `limit`."""
+    net = model.net
+    with core.NameScope("norm_clipped_grad_update"):
+        squares = []
+        for i, info in enumerate(params):
+            grad = info.grad.values if is_sparse(info) else info.grad
+            if sgd.master_copy(info) is not None:
+                grad = net.HalfToFloat(grad, f"grad_{i}_fp32")
+            squares.append(net.SumSqrElements(grad, f"grad_{i}_squared_sum"))
+        norm = net.Pow(net.Sum(squares, "grad_squared_full_sum"), "global_norm", exponent=0.5)
+        most = model.param_init_net.ConstantFill([], "clip_norm", shape=[], value=float(limit))
+        return net.Div([most, net.Max([norm, most], "max_norm")], "norm_ratio")
+
+
+def _selected(model: Any, parameters: Iterable[Any] | None) -> list[ParameterInfo]:
+    infos: list[ParameterInfo] = list(model.GetOptimizationParamInfo())
+    if parameters is None:
+        return infos
+    names = set(map(str, parameters))
+    unknown = names - set(map(str, model.params))
+    if unknown:
+        raise Caffe2ValueError(f"The model has no parameter {min(unknown)!r} to optimize.")
+    return [info for info in infos if info.name in names]
+
+
+def _build(
+    model: Any,
+    optimizer: _Optimizer,
+    weights_only: bool = False,
+    use_param_info_optim: bool = True,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    parameters: Iterable[Any] | None = None,
+) -> _Optimizer:
+    """Add the update of each parameter that has a gradient, by its own optimizer if it has one."""
+    model.Validate()
+    params = _selected(model, parameters)
+    if weights_only:
+        weights = set(map(str, model.weights))
+        params = [info for info in params if info.name in weights]
+
+    multiplier = None
+    if max_gradient_norm is not None and params:
+        if not max_gradient_norm > 0:
+            raise Caffe2ValueError(f"max_gradient_norm must be positive, not {max_gradient_norm}.")
+        multiplier = _norm_ratio(model, params, max_gradient_norm)
+    if allow_lr_injection:
+        injected = constant(model.param_init_net, _INJECTION, 1)
+        if multiplier is not None:
+            injected = model.net.Mul([multiplier, injected], "lr_multiplier", broadcast=1)
+        multiplier = injected
+
+    devices = _get_param_to_device(model)
+    default = scope.CurrentDeviceScope() or caffe2_pb2.DeviceOption()
+    for info in params:
+        chosen = info.optimizer if use_param_info_optim and info.optimizer else optimizer
+        if multiplier is not None:
+            chosen.add_lr_multiplier(multiplier)
+        with core.DeviceScope(get_param_device(info.name, info.grad, devices, default)):
+            chosen(model.net, model.param_init_net, info)
+    return optimizer
+
+
+def add_weight_decay(model: Any, weight_decay: float) -> None:
+    """Add `weight_decay` times each weight to its gradient. Call it before the optimizer."""
+    decay = sgd.WeightDecayBuilder(weight_decay)
+    _build(model, decay, weights_only=True, use_param_info_optim=False)
+
+
+def _builder(kind: Callable[..., _Optimizer], *positional: str) -> Callable[..., _Optimizer]:
+    """The function `build_*` of an optimizer. `positional` orders its optional arguments."""
+
+    def build(model: Any, base_learning_rate: float, *args: Any, **kwargs: Any) -> _Optimizer:
+        """Add this optimizer to `model`, and return it.
+
+        `parameters`, `max_gradient_norm` and `allow_lr_injection` are for the model as a whole.
+        The optimizer's class takes the other arguments.
+        """
+        require(len(args) <= len(positional), "Pass the optimizer's settings by name.")
+        options = dict(zip(positional, args))
+        options |= {name: kwargs.pop(name) for name in _SELECTING if name in kwargs}
+        return _build(model, kind(base_learning_rate, **kwargs), **options)
+
+    return build
+
+
+_SCALING = ("max_gradient_norm", "allow_lr_injection")
+_SELECTING = ("parameters", *_SCALING)
+build_sgd = _builder(sgd.SgdOptimizer, *_SCALING)
+build_multi_precision_sgd = _builder(sgd.MultiPrecisionSgdOptimizer, *_SCALING)
+build_fp16_sgd = _builder(sgd.FP16SgdOptimizer)
+build_adagrad = _builder(adaptive.AdagradOptimizer, *_SELECTING)
+build_adadelta = _builder(adaptive.AdadeltaOptimizer, *_SELECTING)
+build_adam = _builder(adaptive.AdamOptimizer, *_SCALING)
+build_rms_prop = _builder(adaptive.RmsPropOptimizer, *_SCALING)
