@@ -1,0 +1,1 @@
+"""Parameter declarations, initializers and sharing rules."""
