@@ -10,6 +10,7 @@ import pytest
 
 import paramreg as pr
 from paramreg import init, layers
+from paramreg.formats.nets import load_nets
 from paramreg.formats.onnx import export_onnx, writing
 from paramreg.graph import Op
 from tests.formats.test_onnx_operators import session
@@ -74,7 +75,7 @@ def siamese():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_public_models_agree_with_caffe2(name, shared, path):
-    model, ws = pr.load_nets(shared / "models" / name)
+    model, ws = load_nets(shared / "models" / name)
     reference = np.load(shared / "models" / name / "reference.npz")
     feeds = {key[3:]: reference[key] for key in reference if key.startswith("in:")}
     expected = {key[4:]: reference[key] for key in reference if not key.startswith("in:")}
@@ -245,3 +246,25 @@ def test_listing_the_operators_does_not_import_onnx():
         "print('FC' in names(), 'onnx' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True False\n"
+
+
+@pytest.mark.parametrize("cell", ["rnn", "lstm", "gru"])
+def test_unrolled_cells(cell, path):
+    model = pr.ModelHelper("steps")
+    x, lengths = model.input("x", (None, 4, 3)), model.input("lengths", (None,), "int32")
+    y, _ = layers.unroll(model, x, "rnn", 5, cell=cell, lengths=lengths, bidirectional=True)
+    agreeing(path, model, [y], {"x": normal(3, 4, 3), "lengths": np.array([4, 0, 2], "int32")})
+
+
+def test_a_transformer_with_shared_layers_and_a_free_length(path):
+    model = pr.ModelHelper("encoder")
+    x = layers.embedding(model, model.input("ids", (None, None), "int64"), "embed", 20, 8)
+    with pr.ParameterSharing({"layer_*": "layer"}):
+        for depth in range(3):
+            with pr.NameScope(f"layer_{depth}"):
+                attended = layers.multi_head_attention(model, x, "attention", 2, causal=True)
+                x = model.net.Gelu(layers.layer_norm(model, x + attended, "norm"))
+    for batch, length in ((2, 5), (1, 3)):
+        agreeing(path, model, [x], {"ids": np.arange(batch * length).reshape(batch, length)})
+    stored = [tensor.name for tensor in onnx.load(path).graph.initializer]
+    assert sorted(stored) == sorted(info.name for info in model.params())

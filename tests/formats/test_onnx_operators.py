@@ -31,7 +31,7 @@ def exported(path, op, feeds, shapes):
     return session(path)
 
 
-def compare(runtime, op, feeds, tolerance=2e-5):
+def compare(runtime, op, feeds):
     expected = evaluate([op], feeds)
     for name, found in zip(op.outputs, runtime.run(None, feeds), strict=True):
         want, told = expected[name], f"{op} {op.args}: {name}"
@@ -43,7 +43,7 @@ def compare(runtime, op, feeds, tolerance=2e-5):
         elif want.dtype.kind != "f":
             np.testing.assert_array_equal(found, want, err_msg=told)
         else:
-            limit = 1e-2 if want.itemsize == 2 else tolerance
+            limit = 1e-2 if want.itemsize == 2 else 2e-5
             np.testing.assert_allclose(found, want, rtol=limit, atol=limit, err_msg=told)
 
 
@@ -53,7 +53,7 @@ def examples(name, floats):
         yield (
             for_testing(op),
             {
-                key: value.astype(floats) if value.dtype == "float64" else value
+                key: value.astype(floats) if value.dtype.kind == "f" else value
                 for key, value in arrays.items()
             },
         )
@@ -79,6 +79,12 @@ def test_examples_agree(name, free, tmp_path):
     for op, feeds in cases:
         shapes = freed(op, feeds) if free else {key: x.shape for key, x in feeds.items()}
         compare(exported(tmp_path / "op.onnx", op, feeds, shapes), op, feeds)
+
+
+@pytest.mark.parametrize("name", ["FC", "Conv", "LayerNorm", "SparseLengthsSum", "Softmax", "Gelu"])
+def test_half_precision(name, tmp_path):
+    for op, feeds in examples(name, "float16"):
+        compare(exported(tmp_path / "op.onnx", op, feeds, freed(op, feeds)), op, feeds)
 
 
 def test_only_known_operators_are_listed():

@@ -42,10 +42,20 @@ def _size(g: Builder, op: Any, x: Value) -> Results:
     return x.Size()
 
 
+def _reshaped(x: Value, wish: Value) -> Value:
+    """A 0 in `wish` copies a size of X, unless that would give an empty X elements."""
+    if x.known_shape is None or all(x.shape):
+        return x.Reshape(wish)
+    own = x.g.vector(x.dims(), wish).Slice([0], wish.Shape())
+    size = wish.Equal(0).where(own, wish).reduce("Prod", [0])
+    is_literal = x.Size().Equal(0).And(size.Greater(0))
+    return x.reshape(is_literal.where(0, x.dims())).Reshape(wish)
+
+
 @translates("Reshape")
 def _reshape(g: Builder, op: Any, x: Value, shape: Value | None = None) -> Results:
     if shape is not None:
-        return x.Reshape(shape.cast(INT64)), x.dims()
+        return _reshaped(x, shape.cast(INT64)), x.dims()
     known = g.result_types[0].shape or op.shape
     wish = [asked if dim is None else dim for asked, dim in zip(op.shape, known)]
     return x.Reshape(wish, allowzero=int(None not in known)), x.dims()
