@@ -56,7 +56,7 @@ def mapped(path: PathLike) -> mmap.mmap:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
+def replacing(path: PathLike, *, shown_as: PathLike | None = None) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, whole and durably, when the block ends.
 
     If the block or the process fails, `path` is as it was. Whoever has the old file mapped keeps
@@ -64,7 +64,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.tmp")
-    with writing(path):
+    with writing(shown_as or path):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(temporary, "xb") as file:

@@ -1,5 +1,6 @@
 """What all layers do: claim a name, size themselves by their input, and create parameters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from paramreg import init
@@ -55,7 +56,8 @@ class Layer:
         shape = self.shape
         if not -len(shape) <= axis < len(shape):
             raise ShapeError(
-                f"The layer {self.name!r} needs axis {axis} of {self.x!r}, which has the shape {shape}."
+                f"The layer {self.name!r} needs axis {axis} of {self.x!r}, which has the shape "
+                f"{shape}."
             )
         size = count(shape[axis:]) if onwards else shape[axis]
         if size is None:
@@ -98,11 +100,10 @@ class Layer:
         dtype = self.net.type_of(blob).dtype
         if dtype is None or dtype == self.dtype:
             return blob
-        converted: BlobReference
-        if (dtype, self.dtype) == (FLOAT16, FLOAT32):
-            converted = self.net.HalfToFloat(blob)
-        else:
-            converted = self.net.Cast(blob, to=self.dtype)
+        is_half = (dtype, self.dtype) == (FLOAT16, FLOAT32)
+        converted: BlobReference = (
+            self.net.HalfToFloat(blob) if is_half else self.net.Cast(blob, to=self.dtype)
+        )
         return converted
 
     def weight(
@@ -121,7 +122,7 @@ class Layer:
         """The BIAS `<name>_b`, ready to compute with."""
         return self.computing(self.declare("b", shape, ParameterTags.BIAS, initializer, ZEROS))
 
-    def output(self, kind: str, inputs: list[BlobReference], **args: Any) -> BlobReference:
+    def output(self, kind: str, inputs: Sequence[str], **args: Any) -> BlobReference:
         """Add the layer's last operator, whose output takes the layer's name."""
         name = BlobReference(self.net.unused_name(self.name))
         result: BlobReference = self.net.add(kind, inputs, name, **args)

@@ -104,7 +104,8 @@ def _geometry(
     axes = len(layer.shape) - 2
     if not 1 <= axes <= 3:
         raise ShapeError(
-            f"The layer {layer.name!r} needs 3 to 5 axes, but {layer.x!r} has the shape {layer.shape}."
+            f"The layer {layer.name!r} needs 3 to 5 axes, but {layer.x!r} has the shape "
+            f"{layer.shape}."
         )
     args: dict[str, Any] = {"order": order, "group": None if group == 1 else group}
     for key, value in {"kernels": kernel, "pads": pad, **others}.items():

@@ -84,8 +84,7 @@ class BlobReference(str):
             return self._unary("Scale", scale=other)
         return self._apply("Mul", other)
 
-    def __rmul__(self, other: Any) -> "BlobReference":
-        return self * other
+    __rmul__ = __mul__
 
     def __truediv__(self, other: Any) -> "BlobReference":
         return self._apply("Div", other)

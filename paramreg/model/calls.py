@@ -1,6 +1,6 @@
 """Checking a user's call of an operator, once for each distinct call."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from paramreg.ops.base import check_argument_names
 from paramreg.passes.shapes import args_key
 
 _REMEMBERED = 1 << 12
-_checked: dict[Hashable, Operator] = {}
+_checked: dict[object, Operator] = {}
 
 
 def checked_call(kind: str, args: Mapping[str, Any], n_inputs: int, n_outputs: int) -> Operator:
@@ -19,7 +19,7 @@ def checked_call(kind: str, args: Mapping[str, Any], n_inputs: int, n_outputs: i
     definition = lookup(kind)
     if args:
         args = {name: _frozen(value) for name, value in args.items() if value is not None}
-    key: Hashable = (definition, args_key(args), n_inputs, n_outputs)
+    key: object = (definition, args_key(args), n_inputs, n_outputs)
     try:
         operator = _checked.get(key)
     except TypeError:  # An argument is an array.

@@ -41,7 +41,8 @@ class ModelHelper:
     ) -> None:
         if registry is not None and not isinstance(registry, Registry):
             raise ParamregError(
-                f"registry= takes a Registry, such as another model's .registry, not a {type(registry).__name__}."
+                "registry= takes a Registry, such as another model's .registry, not a "
+                f"{type(registry).__name__}."
             )
         if registry is not None and seed is not None:
             raise ParamregError("Give a seed or a registry, not both: a registry has its seed.")
@@ -106,7 +107,8 @@ class ModelHelper:
             if given is not None and not isinstance(given, Initializer):
                 hint = f" Did you mean {given.__name__}()?" if isinstance(given, type) else ""
                 raise ParamregError(
-                    f"{asked!r} needs an initializer from paramreg.init, not {repr(given)[:60]}.{hint}"
+                    f"{asked!r} needs an initializer from paramreg.init, not "
+                    f"{repr(given)[:60]}.{hint}"
                 )
         steps = resolve(asked)
         taken = self.net.types
@@ -226,7 +228,8 @@ class ModelHelper:
     def tie(self, name: str | ParameterInfo, *, to: str | ParameterInfo) -> None:
         """Make two existing parameters one. The name and the value of `to` win."""
         self._refuse_with_gradients()
-        self.registry.tie(*as_names([name, to]), call_site())
+        gone, kept = as_names([name, to])
+        self.registry.tie(gone, kept, call_site())
 
     def untie(self, alias: str) -> None:
         """Make an alias a parameter of its own, which starts from the shared value."""
@@ -241,7 +244,8 @@ class ModelHelper:
     def _refuse_with_gradients(self) -> None:
         if self.gradients:
             raise SharingError(
-                f"{self.name!r} already has gradients. Change ties before add_gradients or minimize."
+                f"{self.name!r} already has gradients. Change ties before add_gradients or "
+                "minimize."
             )
 
     def predict_net(self, outputs: Blobs) -> Net:

@@ -47,6 +47,8 @@ def describe(
         entry.name = name
         if parameter.aliases:
             entry.aliases.extend(parameter.aliases)
+        if parameter.only_aliased:
+            entry.only_aliased = True
         if parameter.owner:
             entry.owner = parameter.owner
     for name, declared in inputs.items():

@@ -138,7 +138,8 @@ class Net:
         for name, result in zip(op.outputs, results):
             if name not in types and name in blobs and not blobs[name].type.admits(result):
                 raise ShapeError(
-                    f"{op} would write {result} to the parameter {name!r}, which is {blobs[name].type}."
+                    f"{op} would write {result} to the parameter {name!r}, which is "
+                    f"{blobs[name].type}."
                 )
         for name, asked in zip(op.inputs, op.via or op.inputs):
             if name not in types:
@@ -211,14 +212,18 @@ class Net:
     def types(self) -> dict[str, TensorType]:
         """The current type of every input and activation."""
         if self._typed < len(self._ops):
-            types, persistent = self._types, self.persistent()
-            for op in self._ops[self._typed :]:
-                given = [types.get(name) or persistent.get(name, UNKNOWN) for name in op.inputs]
-                for name, result in zip(op.outputs, infer_op(op, tuple(given))):
-                    if name not in persistent:
-                        types[name] = result
-                self._typed += 1
+            self.check()
         return self._types
+
+    def check(self) -> None:
+        """Apply the shape rules to the operators that `extend` added."""
+        types, persistent = self._types, self.persistent()
+        for op in self._ops[self._typed :]:
+            given = [types.get(name) or persistent.get(name, UNKNOWN) for name in op.inputs]
+            for name, result in zip(op.outputs, infer_op(op, tuple(given))):
+                if name not in persistent:
+                    types[name] = result
+            self._typed += 1
 
     def type_of(self, blob: str) -> TensorType:
         """The shape and dtype of a blob, by its full name."""

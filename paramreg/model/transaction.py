@@ -11,7 +11,7 @@ class Transaction:
 
     def __init__(self, net: "Net", *others: dict[str, Any]) -> None:
         self._net = net
-        self._tables = (net.requested, net.input_types, *others)
+        self._tables: tuple[dict[str, Any], ...] = (net.requested, net.input_types, *others)
 
     def __enter__(self) -> None:
         registry = self._net.registry

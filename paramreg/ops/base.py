@@ -104,6 +104,10 @@ class Operator:
         """
         return inputs[0]
 
+    def stand_in(self, *others: Any, **_: Any) -> Any:
+        """For a first input of unknown rank, a `Tensor` that gives the same outputs, if any."""
+        return None
+
     def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
         """The outputs' dtypes while some input's rank is unknown. By default, unknown."""
         return ()

@@ -84,6 +84,9 @@ class _Filter(Strided):
 class _Forward(_Filter):
     inputs = "X W:weight b:bias?"
 
+    def stand_in(self, w: Tensor, b: Tensor | None = None) -> Tensor:
+        return Tensor((None,) * w.rank, w.dtype)
+
     def infer(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
         y = self.output(x, w)
         if b is None:

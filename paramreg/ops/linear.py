@@ -54,6 +54,9 @@ class FC(_FullyConnected):
         size = same_dim("the output sizes of W and b", rows, count(b.shape))
         return Tensor((*x.shape[:axis], size), require_float(x, w, b))
 
+    def stand_in(self, w: Tensor, b: Tensor) -> Tensor | None:
+        return Tensor((None,) * (self.axis + 1), w.dtype) if 0 <= self.axis < 32 else None
+
     def run(self, x: Array, w: Array, b: Array) -> Array:
         y = product(as_matrix(x, self.axis), as_matrix(w, self.axis_w).T)
         y += b.reshape(-1)

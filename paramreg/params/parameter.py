@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from paramreg.errors import ParamregError, Site
-from paramreg.graph import DType, Op, Shape, TensorType
+from paramreg.graph import UNKNOWN, DType, Op, Shape, TensorType
 from paramreg.graph.types import is_float
 from paramreg.naming import Step
 from paramreg.params.initializer import Initializer
@@ -100,20 +100,21 @@ class Parameter(NamedTuple):
     original: Initializer | None = None
     #: Whether its canonical name is only the target of rules, like `cell` in `step_* -> cell`.
     only_aliased: bool = False
+    #: Whether it is a file's blob of unknown type, such as a database reader.
+    is_opaque: bool = False
     #: The rows that this process holds, if the parameter is split over several.
     shard: range | None = None
 
     @property
     def type(self) -> TensorType:
-        """The shape and dtype of the whole parameter."""
-        return TensorType(self.shape, self.dtype)
+        """Its shape and dtype."""
+        return UNKNOWN if self.is_opaque else TensorType(self.shape, self.dtype)
 
-    @property
-    def held_type(self) -> TensorType:
-        """The shape and dtype of what this process holds."""
+    def held(self) -> "Parameter":
+        """The part that this process holds, as a declaration of its own."""
         if self.shard is None:
-            return self.type
-        return TensorType((len(self.shard), *self.shape[1:]), self.dtype)
+            return self
+        return self._replace(shape=(len(self.shard), *self.shape[1:]), shard=None)
 
     @property
     def size(self) -> int:

@@ -40,6 +40,8 @@ class Registry(Mapping[str, Parameter]):
         self.tie_changes: list[TieChange] = []
         #: Parameters that some net has a gradient for. Their ties can no longer change.
         self.differentiated: set[str] = set()
+        #: The names that optimizers keep their state under.
+        self.optimizers: set[str] = set()
         #: This process's number among those that train together; it keys their dropout masks.
         self.rank = 0
         self._canonical: dict[str, str] = {}

@@ -123,7 +123,7 @@ class _Pass:
         """Turn the gradients of one operator's outputs into those of its inputs."""
         op, g, labels = self.ops[index], self.g, self.labels
         outputs = [labels[value] for value in self.versions.writes[index]]
-        if not any([label in self.parts for label in outputs]):
+        if not any(label in self.parts for label in outputs):
             return
         inputs = [labels[value] for value in self.versions.reads[index]]
         needs = [label in active for label in inputs]

@@ -10,7 +10,7 @@ from paramreg.ops.base import in_operator
 from paramreg.ops.shapes import Tensor
 
 _REMEMBERED = 1 << 14
-_known: dict[Hashable, tuple[TensorType, ...]] = {}
+_known: dict[object, tuple[TensorType, ...]] = {}
 
 
 def args_key(args: Mapping[str, Any]) -> Hashable:
@@ -42,6 +42,8 @@ def _infer(op: Op, operator: Operator, inputs: Sequence[TensorType]) -> tuple[Te
     known = [
         Tensor(t.shape, t.dtype) for t in inputs if t.shape is not None and t.dtype is not None
     ]
+    if len(known) == len(inputs) - 1 and inputs[0].shape is None:
+        known[:0] = filter(None, [operator.stand_in(*known)])
     if len(known) < len(inputs):
         outputs = [TensorType(None, d) for d in operator.infer_dtypes(*[t.dtype for t in inputs])]
     else:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from paramreg.errors import ParamregError
-from paramreg.graph import Array
+from paramreg.graph import Array, DType
 
 
 class _Lease:
@@ -26,37 +26,42 @@ class Cell:
     if one is, so snapshots, results and mapped files never see a later change.
     """
 
-    __slots__ = ("_buffer", "_lease", "_load", "_owned", "_view")
+    __slots__ = ("_buffer", "_lease", "_owned", "_pending_dtype", "_view")
 
     def __init__(self, value: Any, *, owned: bool = False) -> None:
         """`owned` promises that nothing else refers to the memory of `value`."""
         self._buffer, self._owned = value, owned
         self._view: Any = None
         self._lease: Callable[[], object] | None = None
-        self._load: Callable[[], Array] | None = None
+        self._pending_dtype: DType | None = None
 
     @classmethod
-    def lazy(cls, load: Callable[[], Array]) -> "Cell":
-        """A cell that calls `load` on first use. It owns the result if that is writable."""
-        cell = cls(None)
-        cell._load = load
+    def deferred(cls, source: Array, dtype: DType) -> "Cell":
+        """A cell that leaves `source` untouched until its first use, and converts it if need be."""
+        cell = cls(source)
+        cell._pending_dtype = dtype
         return cell
 
     @property
     def nbytes(self) -> int:
         """The size of what is materialized."""
-        return int(getattr(self._buffer, "nbytes", 0))
+        return getattr(self._buffer, "nbytes", 0) if self._pending_dtype is None else 0
 
     def read(self) -> Any:
         """The value. An array is read-only, and no later update changes it."""
         view = self._view
         if view is None:
-            load = self._load
-            if load is not None:
-                self._buffer = load()
-                self._owned, self._load = self._buffer.flags.writeable, None
+            source, dtype = self._buffer, self._pending_dtype
+            if dtype is not None:
+                self._buffer = np.require(source, dtype, "A")
+                self._owned, self._pending_dtype = self._buffer is not source, None
             view = self._view = self._lend(self._buffer)
         return view
+
+    def rows(self, choose: Callable[[tuple[int, ...]], Array]) -> Array:
+        """A copy of the rows that `choose` picks, given the shape. No others are read."""
+        source = self.read() if self._pending_dtype is None else self._buffer
+        return np.array(source[choose(source.shape)], self._pending_dtype)
 
     def _lend(self, buffer: Any) -> Any:
         if not isinstance(buffer, np.ndarray):
@@ -70,7 +75,7 @@ class Cell:
 
     def take(self) -> Array:
         """A writable buffer with the value, for a kernel to update; the caller then stores it."""
-        if self._load is not None:
+        if self._pending_dtype is not None:
             self.read()
         self._view = None
         lent = self._lease is not None and self._lease() is not None
@@ -82,7 +87,9 @@ class Cell:
 
     def fork(self) -> "Cell":
         """A cell with the same value that goes its own way."""
-        return Cell(self.read()) if self._load is None else Cell.lazy(self._load)
+        if self._pending_dtype is None:
+            return Cell(self.read())
+        return Cell.deferred(self._buffer, self._pending_dtype)
 
 
 def read_only(array: Array) -> Array:

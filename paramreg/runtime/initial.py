@@ -1,5 +1,6 @@
 """A parameter's first value, whole or by rows."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -40,7 +41,7 @@ def _whole(parameter: Parameter, ops: Sequence[Op], environment: Environment) ->
     else:
         plan = Plan(Graph("init", tuple(ops)), [parameter.name], (), rewrite=False)
         value = plan.run(Store(), {}, environment)[parameter.name]
-    return np.asarray(value)
+    return value if parameter.is_opaque else np.asarray(value)
 
 
 def is_elementwise(ops: Sequence[Op]) -> bool:
@@ -50,7 +51,8 @@ def is_elementwise(ops: Sequence[Op]) -> bool:
         and issubclass(OPERATORS.get(ops[0].type, Operator), ElementwiseFill)
         and not follows_caffe2(Context(ops[0], "", Environment()))
         and all(
-            op.type in _POINTWISE and op.inputs == last.outputs for last, op in zip(ops, ops[1:])
+            op.type in _POINTWISE and op.inputs == last.outputs
+            for last, op in itertools.pairwise(ops)
         )
     )
 

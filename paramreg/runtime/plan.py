@@ -108,7 +108,7 @@ class Plan:
         return compiled
 
     def _compile(self, types: list[TensorType]) -> tuple[Flow, list[_Step]]:
-        """Passes see the first run's shapes: sizes may guide them, but only ranks may be relied on."""
+        """Passes see the first run's shapes. Sizes may guide them; they may rely only on ranks."""
         flow = replace(self._flow, nodes=list(self._flow.nodes), types=types)
         if self._rewrite:
             for rewrite in REWRITES:

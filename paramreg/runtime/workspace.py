@@ -1,14 +1,15 @@
 """The values of one registry."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from paramreg.errors import ParamregError, ShapeError, UnknownNameError, did_you_mean, listing
 from paramreg.graph import Array, Graph, TensorType
-from paramreg.graph.types import FLOAT32, FLOAT64, convert
+from paramreg.graph.types import FLOAT16, FLOAT32, FLOAT64, convert
 from paramreg.init import External
 from paramreg.model import ModelHelper, Net
 from paramreg.model.net import as_names
@@ -16,10 +17,7 @@ from paramreg.ops.context import Environment
 from paramreg.params import Initializer, Parameter, ParameterTags, Registry, Role
 from paramreg.runtime import initial
 from paramreg.runtime.cells import Cell, Store, read_only
-from paramreg.runtime.plan import Plan
-
-#: A value, or a function that gives it when it is first used.
-Source = Array | Callable[[], Array]
+from paramreg.runtime.plan import Plan, require_known_operators
 
 
 class Workspace:
@@ -48,10 +46,9 @@ class Workspace:
         self._registry = Registry() if registry is None else registry
         self._is_loose = registry is None
         self.allow_files, self.max_memory = allow_files, max_memory
-        #: How many runs have drawn random numbers. With the seed, it decides the next ones.
-        self.random_runs = 0
-        #: The seed of those numbers, where a checkpoint brought another than the registry's.
-        self.random_seed: int | None = None
+        #: The seed of dropout and the like, and how many runs have drawn from it.
+        self.random_state = (self._registry.seed, 0)
+        self._spare: dict[str, Array] = {}
         self._options = {"plan_memory": plan_memory, "rewrite": rewrite}
         self._store = Store()
         self._ties_seen = len(self._registry.tie_changes)
@@ -93,48 +90,64 @@ class Workspace:
         if self._is_loose and name not in self._registry:
             self._declare_loose(name, convert(value, TensorType(None, None), name))
         parameter = self._declared(name)
-        converted = convert(value, parameter.held_type, name)
-        values: dict[str, Source] = {parameter.name: np.array(converted, order="C")}
+        declared = parameter.held().type
         if parameter.master:  # The master keeps the precision that float16 drops.
-            values[parameter.master] = np.array(value, FLOAT32, order="C")
-        self.assign(values)
+            parameter, declared = self._registry[parameter.master], declared._replace(dtype=FLOAT32)
+        self._set(parameter, np.array(convert(value, declared, name), order="C"))
 
-    def assign(self, values: Mapping[str, Source], *, mends: bool = False) -> None:
-        """Take over checked values by canonical name, keeping float16 parameters and masters in step.
-
-        `mends` tells that they are a whole state, which ends being torn.
-        """
-        cells = {
-            name: Cell.lazy(value) if callable(value) else Cell(value, owned=value.flags.writeable)
-            for name, value in values.items()
-        }
-        for name in values:
-            parameter = self._registry.blobs[name]
-            twin = parameter.owner if parameter.role is Role.MASTER else parameter.master
-            if twin is not None and twin not in values:
-                cells[twin] = _converted(cells[name].fork(), self._registry.blobs[twin])
+    def _set(self, parameter: Parameter, value: Array) -> None:
+        """Take over an array, keeping a float16 parameter in step with its master."""
+        cells = {parameter.name: _owning(value)}
+        if parameter.role is Role.MASTER and parameter.owner:
+            cells[parameter.owner] = _owning(value.astype(FLOAT16))
         self._cells().update(cells)
-        self._store.torn &= not mends
+
+    def restore(
+        self,
+        values: Mapping[str, Array],
+        reset: Iterable[str],
+        *,
+        spare: Mapping[str, Array],
+        mends: bool,
+    ) -> None:
+        """Take checked values from a file, by canonical name, without reading them yet.
+
+        `reset` names state that starts afresh. `spare` holds the state of optimizers that may yet
+        be made. `mends` tells that the values are a whole model, which ends being torn.
+        """
+        blobs = self._registry.blobs
+        masters = {copy: value for name, value in values.items() if (copy := blobs[name].master)}
+        sources = {**masters, **values}
+        cells = self._cells()
+        was_torn, self._store.torn = self._store.torn, True
+        cells.update({n: Cell.deferred(value, blobs[n].dtype) for n, value in sources.items()})
+        for name in reset:
+            cells.pop(name, None)
+        self._spare = dict(spare)
+        self._store.torn = was_torn and not mends
+
+    def require_whole(self) -> None:
+        """Raise if the workspace is torn."""
+        self._store.require_whole()
 
     def peek(self, name: str) -> Array:
         """Like `ws[name]`, but a value that was not materialized stays so."""
         self._store.require_whole()
         parameter = self._declared(name)
         cell = self._cells().get(parameter.name)
-        return self._initial(parameter) if cell is None else np.asarray(cell.fork().read())
+        value: Array = (self._first_cell(parameter) if cell is None else cell.fork()).read()
+        return value
 
     def rows(self, name: str, index: Any) -> Array:
         """`ws[name][index]` for an integer, a slice or an array of ids, making no other rows."""
         self._store.require_whole()
         parameter = self._declared(name)
-        cell = self._cells().get(parameter.name)
-        ops = parameter.init_ops(self._registry.seed) if cell is None else []
+        choose = functools.partial(_row_ids, parameter.name, index)
+        is_made = parameter.name in self._cells() or parameter.name in self._spare
+        ops = [] if is_made else parameter.init_ops(self._registry.seed)
         if not initial.is_elementwise(ops):
-            cell = self._cell(parameter)
-        shape = parameter.held_type.shape if cell is None else cell.read().shape
-        ids = _row_ids(parameter.name, index, shape or ())
-        if cell is not None:
-            return np.array(cell.read()[ids])
+            return self._cell(parameter).rows(choose)
+        ids = choose(parameter.held().shape)
         wanted, places = np.unique(ids, return_inverse=True)
         wanted += parameter.shard.start if parameter.shard else 0
         made = initial.initial_rows(parameter, ops, wanted, self._environment())
@@ -150,21 +163,22 @@ class Workspace:
         A parameter that `load_nets` read is drawn by the initializer that it was built with. For
         other people's files, which do not tell that, pass an `initializer`.
         """
-        cells = self._cells()
+        registry, cells = self._registry, self._cells()
         parameters = [self._declared(one) for one in as_names(name)]
-        fresh: dict[str, Source] = {}
+        drawn = []
         for parameter in parameters:
             chosen = initializer or parameter.original
             if chosen is not None:
-                target = self._registry.blobs[parameter.master or parameter.name]
-                ops = target.init_ops(self._registry.seed, chosen.master or chosen)
-                fresh[target.name] = initial.initial_value(target, ops, self._environment())
-        names = {blob for p in parameters for blob in (p.name, p.master)}
-        names |= {p.owner for p in parameters if p.role is Role.MASTER}
-        for blob in list(cells):
-            if blob in names or self._registry.blobs[blob].owner in names - {None}:
-                del cells[blob]
-        self.assign(fresh)
+                target = registry.blobs[parameter.master or parameter.name]
+                ops = target.init_ops(registry.seed, chosen.master or chosen)
+                drawn.append((target, initial.initial_value(target, ops, self._environment())))
+        names = {(p.owner if p.role is Role.MASTER else p.name) for p in parameters}
+        for blob in registry.blobs.values():
+            if blob.name in names or blob.owner in names:
+                cells.pop(blob.name, None)
+                self._spare.pop(blob.name, None)
+        for target, value in drawn:
+            self._set(target, value)
 
     def run(
         self, net: Net, feeds: Mapping[str, Any] | None = None, fetch: Any = ()
@@ -184,10 +198,9 @@ class Workspace:
             if name not in cells:
                 self._cell(self._registry.blobs[name])
 
-        seed = self._registry.seed if self.random_seed is None else self.random_seed
-        environment = self._environment((seed, self._registry.rank, self.random_runs))
-        results = plan.run(self._store, fed, environment)
-        self.random_runs += plan.is_random
+        seed, runs = self.random_state
+        results = plan.run(self._store, fed, self._environment((seed, self._registry.rank, runs)))
+        self.random_state = (seed, runs + plan.is_random)
         if self._is_loose and not plan.inputs:
             for name, value in results.items():
                 self[name] = value
@@ -199,7 +212,7 @@ class Workspace:
                 value = self[name]
             else:
                 raise ParamregError(f"{name!r} is computed only in the runs that take a step.")
-            fetched[key] = np.require(value, requirements="CW")
+            fetched[key] = np.require(value, requirements=("C", "W"))
         return fetched
 
     def _accept(self, net: Net) -> None:
@@ -214,6 +227,7 @@ class Workspace:
                 )
             self._registry, self._is_loose = net.registry, False
             self._ties_seen = len(net.registry.tie_changes)
+            self.random_state = (net.registry.seed, 0)
 
     def _plan(
         self, net: Net, fetch: tuple[str, ...], fed: tuple[str, ...]
@@ -235,6 +249,8 @@ class Workspace:
             keep = [name for name in names if name in versions.final and name not in own]
             if self._is_loose and not versions.external:
                 keep, own = list(versions.final), {}
+            opaque = (registry.blobs[name] for name in own if registry.blobs[name].is_opaque)
+            require_known_operators([*(op for p in opaque for op in p.init_ops(0)), *graph.ops])
             plan = Plan(graph, keep, set(own), versions=versions, **self._options)
             missing = [name for name in plan.inputs if name not in fed and name not in own]
             if missing:
@@ -291,17 +307,19 @@ class Workspace:
     def _cell(self, parameter: Parameter) -> Cell:
         cells = self._cells()
         if parameter.name not in cells:
-            value = self._initial(parameter)
-            cells.setdefault(parameter.name, Cell(value, owned=value.flags.writeable))
+            cells.setdefault(parameter.name, self._first_cell(parameter))
         return cells[parameter.name]
 
-    def _initial(self, parameter: Parameter) -> Array:
+    def _first_cell(self, parameter: Parameter) -> Cell:
+        spare = self._spare.get(parameter.name)
+        if spare is not None and parameter.held().type.admits(TensorType.of(spare)):
+            return Cell(spare)
         ops = parameter.init_ops(self._registry.seed)
-        return initial.initial_value(parameter, ops, self._environment())
+        return _owning(initial.initial_value(parameter, ops, self._environment()))
 
 
-def _converted(source: Cell, target: Parameter) -> Cell:
-    return Cell.lazy(lambda: source.read().astype(target.dtype))
+def _owning(value: Any) -> Cell:
+    return Cell(value, owned=isinstance(value, np.ndarray) and value.flags.writeable)
 
 
 def _row_ids(name: str, index: Any, shape: tuple[int | None, ...]) -> Array:

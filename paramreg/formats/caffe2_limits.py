@@ -1,0 +1,55 @@
+"""What real Caffe2 needs of a net, and what it cannot run."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from paramreg.graph import UNKNOWN, Op, TensorType
+from paramreg.ops import OPERATORS, Operator
+from paramreg.passes.shapes import infer_op
+
+_MOVES = {"Alias", "Concat", "ConstantFill", "Copy", "ExpandDims", "Flatten", "FlattenToVec"}
+_MOVES |= {"Gather", "Reshape", "Shape", "Split", "Squeeze", "StopGradient"}
+#: Per dtype that Caffe2's CPU operators mostly lack, the operators that do take it.
+_TAKEN_BY = {
+    "float16": _MOVES | {"HalfToFloat", "SparseLengthsMean", "SparseLengthsSum"},
+    "float64": _MOVES | {"Add", "Cast", "Div", "Mul", "ReduceSum", "Sub", "Transpose"},
+}
+_NEED_INT32_LABELS = frozenset({"Accuracy", "LabelCrossEntropy", "SoftmaxWithLoss"})
+
+
+def with_types(
+    ops: Iterable[Op], external: Mapping[str, TensorType]
+) -> Iterator[tuple[Op, tuple[TensorType, ...]]]:
+    """Each operator with the types of its inputs."""
+    types = dict(external)
+    for op in ops:
+        inputs = tuple([types.get(name, UNKNOWN) for name in op.inputs])
+        types.update(zip(op.outputs, infer_op(op, inputs)))
+        yield op, inputs
+
+
+def spelled_out(op: Op, inputs: tuple[TensorType, ...]) -> Op:
+    """A convolution with its kernel size, which Caffe2 does not take from the weight."""
+    if op.type in ("Conv", "ConvTranspose") and not any(n.startswith("kernel") for n in op.args):
+        shape = inputs[1].shape
+        if shape is not None and None not in shape:
+            kernels = shape[1:-1] if op.args.get("order") == "NHWC" else shape[2:]
+            return op._replace(args={**op.args, "kernels": kernels})
+    return op
+
+
+def in_caffe2(op: Op) -> bool:
+    """False for the operators that paramreg or its user added."""
+    return OPERATORS.get(op.type, Operator).in_caffe2
+
+
+def obstacles(op: Op, inputs: tuple[TensorType, ...]) -> Iterator[str]:
+    """Why real Caffe2 would refuse a node."""
+    if not in_caffe2(op):
+        yield f"it has no operator {op.type}"
+    elif op.type in OPERATORS:
+        dtypes = [t.dtype.name for t in inputs if t.dtype is not None]
+        for dtype in dtypes:
+            if dtype in _TAKEN_BY and op.type not in _TAKEN_BY[dtype]:
+                yield f"its {op.type} does not take {dtype}"
+        if op.type in _NEED_INT32_LABELS and dtypes[1:2] == ["int64"]:
+            yield f"its {op.type} takes only int32 labels"

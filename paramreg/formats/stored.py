@@ -1,0 +1,77 @@
+"""What a checkpoint holds, in any of its containers."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from paramreg.errors import FormatError
+from paramreg.graph import Array, DType
+
+#: The key of the table in a safetensors file's metadata.
+TABLE_KEY = "paramreg"
+VERSION = 1
+
+
+class Stored(NamedTuple):
+    """A tensor whose values are read when `load` is called, and are then mapped if they can be."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    load: Callable[[], Array]
+
+    @classmethod
+    def of(cls, array: Array) -> "Stored":
+        """A tensor that has already been read."""
+        return cls(array.shape, array.dtype, lambda: array)
+
+
+@dataclass
+class Table:
+    """What a checkpoint tells beside its tensors."""
+
+    #: Each alias with the name that its tensor is stored under.
+    aliases: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, list[str]] = field(default_factory=dict)
+    #: The tensors that are masters or training state, each with its parameter or None.
+    state: dict[str, str | None] = field(default_factory=dict)
+    #: The seed of dropout and the like, and how many runs have drawn from it.
+    random: list[int] = field(default_factory=list)
+
+    def part(self, name: str) -> "Table":
+        """What the table tells of one tensor."""
+        return Table(
+            {alias: name for alias, target in self.aliases.items() if target == name},
+            {name: self.tags[name]} if name in self.tags else {},
+            {name: self.state[name]} if name in self.state else {},
+            self.random,
+        )
+
+    def to_json(self) -> str:
+        """The table as files hold it."""
+        return json.dumps({"version": VERSION, **vars(self)}, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Table":
+        """The table that a file holds."""
+        try:
+            stored = json.loads(text)
+            version = stored.pop("version")
+            if version > VERSION:
+                raise FormatError(
+                    f"It has format version {version}, but this paramreg reads up to {VERSION}. "
+                    "Upgrade paramreg."
+                )
+            table = cls(**stored)
+            texts: list[Any] = [
+                *table.aliases.values(),
+                *(owner or "" for owner in table.state.values()),
+            ]
+            texts += [tag for tags in table.tags.values() for tag in tags]
+            is_sound = all(isinstance(text, str) for text in texts)
+            is_sound &= [type(number) for number in table.random] in ([], [int, int])
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            is_sound = False
+        if not is_sound:
+            raise FormatError("Its table of aliases is damaged.")
+        return table

@@ -1,0 +1,60 @@
+"""Which parameters a call of `minimize` steps, and with which settings."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from paramreg.errors import ParamregError, SharingError
+from paramreg.model import ModelHelper
+from paramreg.model.gradients import trainable
+from paramreg.model.net import as_names
+
+Settings = Mapping[str, Any]
+
+
+def select(
+    model: ModelHelper, params: Any, settings_with: Callable[[Settings], Settings]
+) -> dict[str, Settings]:
+    """The settings of each selected parameter that is neither COMPUTED nor frozen.
+
+    `params` is None for all, a selection, or groups as in `torch.optim`: mappings of settings with
+    a selection under "params". A group without one holds the parameters that no other does.
+    """
+    listed = (
+        [params]
+        if isinstance(params, Mapping | str) or not hasattr(params, "__iter__")
+        else list(params)
+    )
+    if not (listed and all(isinstance(group, Mapping) for group in listed)):
+        listed = [{} if params is None else {"params": listed}]
+    chosen: dict[str, tuple[str, Settings]] = {}
+    allowed = trainable(model.net, model.registry)
+    for group in sorted(listed, key=lambda group: "params" not in group):
+        settings = settings_with({key: value for key, value in group.items() if key != "params"})
+        if "params" not in group:
+            chosen.update((name, (name, settings)) for name in allowed if name not in chosen)
+            continue
+        names = as_names(group["params"])
+        if not names:
+            raise ParamregError("The selection of parameters to optimize is empty.")
+        for asked in names:
+            other, earlier = chosen.setdefault(model.param_info(asked).name, (asked, settings))
+            if earlier != settings:
+                key = next(key for key in settings if settings[key] != earlier[key])
+                aliases = model.param_info(asked).aliases if other == asked else ()
+                who = (
+                    f"{other!r} and {asked!r} are one parameter, which"
+                    if other != asked
+                    else repr(asked)
+                )
+                also = f" (also named {', '.join(map(repr, aliases[:3]))})" if aliases else ""
+                raise SharingError(
+                    f"{who}{also} is in two groups with different settings: "
+                    f"{key}={earlier[key]!r} and {key}={settings[key]!r}."
+                )
+    selected = {name: chosen[name][1] for name in allowed if name in chosen}
+    if not selected:
+        raise ParamregError(
+            "The selection of parameters to optimize is empty, or all of them are frozen or "
+            "COMPUTED."
+        )
+    return selected

@@ -1,0 +1,144 @@
+"""The part of a training net that follows the gradients: its state, constants and stages."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from paramreg import init
+from paramreg.graph import DType, GradientSlice, Shape
+from paramreg.graph.types import FLOAT16, FLOAT32, FLOAT64, INT64
+from paramreg.ops.arguments import dtype_code
+from paramreg.ops.emit import Emitter, Gradient
+from paramreg.optim.schedules import Schedule, scalar
+from paramreg.params import Parameter, Registry, Role
+from paramreg.passes import sums
+
+
+def working_dtype(parameter: Parameter) -> DType:
+    """The dtype in which a parameter is stepped, and in which its state is kept."""
+    return FLOAT64 if parameter.dtype == FLOAT64 else FLOAT32
+
+
+def values_of(gradient: Gradient) -> str:
+    """The blob that holds a gradient's numbers."""
+    return gradient if isinstance(gradient, str) else gradient.values
+
+
+def with_values(gradient: Gradient, values: str) -> Gradient:
+    """A gradient of the same kind and rows, with other numbers."""
+    return values if isinstance(gradient, str) else GradientSlice(gradient.indices, values)
+
+
+class Updates(Emitter):
+    """Emits the updates of one call of `minimize`, and registers the state that they keep."""
+
+    def __init__(self, registry: Registry, name: str, taken: Container[str]) -> None:
+        super().__init__(taken)
+        self.registry, self.stem = registry, name
+        #: The state, in order of creation.
+        self.declared: list[str] = []
+        self._shared: dict[object, str] = {}
+
+    def state(
+        self,
+        owner: Parameter | None,
+        slot: str,
+        shape: Shape | None = None,
+        dtype: DType | None = None,
+        start: float = 0,
+    ) -> str:
+        """Register state under this optimizer and `owner`, by default with the owner's shape."""
+        name = f"{owner.name}:{self.stem}/{slot}" if owner else f"{self.stem}/{slot}"
+        if dtype is None:
+            dtype = working_dtype(owner) if owner else FLOAT32
+        state = Parameter(name, shape or (), dtype, init.Constant(start), role=Role.STATE)
+        if owner is not None:
+            state = state._replace(owner=owner.name, shape=owner.shape if shape is None else shape)
+            if slot != "step" and state.shape[:1] == owner.shape[:1]:
+                state = state._replace(shard=owner.shard)
+        self.registry.declare(state)
+        self.declared.append(name)
+        return name
+
+    def counter(self, owner: Parameter | None, slot: str) -> str:
+        """A count of the runs that got this far, this one included."""
+        name = self.state(owner, slot, (1,), INT64)
+        self.Iter([name], [name])
+        return name
+
+    def number(self, value: float | Schedule) -> str:
+        """The blob of a constant or of a schedule's present rate, made once."""
+        if value not in self._shared:
+            if isinstance(value, Schedule):
+                if Schedule not in self._shared:
+                    self._shared[Schedule] = self.steps_before(self.counter(None, "iteration"))
+                self._shared[value] = value.rate(self, self._shared[Schedule])
+            else:
+                self._shared[value] = scalar(self, value)
+        return self._shared[value]
+
+    def steps_before(self, counter: str) -> Any:
+        """A counter less the present step, as a float."""
+        return self.Sub([self.Cast([counter], to=dtype_code(FLOAT32)), self.number(1)])
+
+    def negative(self, blob: str) -> str:
+        """The negative of a one-element blob, made once."""
+        if blob not in self._shared:
+            self._shared[blob] = self.Negative([blob])
+        return self._shared[blob]
+
+    def combine(self, *terms: tuple[str, float | str], in_place: bool = False) -> Any:
+        """The sum of blobs times their weights. `in_place` writes it to the first blob."""
+        inputs = [
+            x for blob, k in terms for x in (blob, k if isinstance(k, str) else self.number(k))
+        ]
+        return self.WeightedSum(inputs, inputs[:1] if in_place else 1)
+
+    def converted(self, blob: str, source: DType, target: DType, into: str | None = None) -> Any:
+        """`blob` in another dtype, under a fresh name or `into`."""
+        output = [into] if into else 1
+        if source == target:
+            return blob
+        if {source, target} == {FLOAT16, FLOAT32}:
+            return self.add("HalfToFloat" if source == FLOAT16 else "FloatToHalf", [blob], output)
+        return self.Cast([blob], output, to=dtype_code(target))
+
+    def accumulate(self, gradients: Mapping[str, Gradient], batches: int) -> dict[str, Gradient]:
+        """The mean gradients of `batches` runs. The runs in between end here."""
+        totals: dict[str, Gradient] = {}
+        for name, gradient in gradients.items():
+            owner = self.registry[name]
+            if isinstance(gradient, str):
+                total = self.state(owner, "accumulated")
+                totals[name] = self.combine((total, 1), (gradient, 1 / batches), in_place=True)
+            else:  # Rows pile up, so the cost does not depend on the table's size.
+                totals[name] = piles = GradientSlice(
+                    self.state(owner, "accumulated_indices", (None,), INT64),
+                    self.state(owner, "accumulated_values", (None, *owner.shape[1:])),
+                )
+                parts = gradient.indices, self.Scale([gradient.values], scale=1 / batches)
+                for pile, part in zip(piles, parts):
+                    self.Concat([pile, part], [pile], axis=0)
+        self.HaltUnlessMultiple([self.counter(None, "batches")], 0, period=batches)
+
+        means: dict[str, Gradient] = {}
+        for name, kept in totals.items():
+            means[name] = self.Copy([kept]) if isinstance(kept, str) else sums.merged(self, kept)
+            for blob in [kept] if isinstance(kept, str) else kept:
+                self.ops += self.registry[blob].held().init_ops(0)
+        return means
+
+    def clip(self, gradients: Mapping[str, Gradient], limit: float) -> dict[str, Gradient]:
+        """The gradients, scaled down together if their joint norm is above `limit`."""
+        squares = [self.square_norm(name, values_of(grad)) for name, grad in gradients.items()]
+        norm = self.Sqrt([self.Sum(squares)], [f"{self.stem}/grad_norm"])
+        ratio = self.Div([self.number(limit), self.Add([norm, self.number(1e-6)])])
+        factor = self.Clip([ratio], min=0.0, max=1.0)
+        return {
+            name: with_values(gradient, self.combine((values_of(gradient), factor)))
+            for name, gradient in gradients.items()
+        }
+
+    def square_norm(self, name: str, values: str) -> Any:
+        """The float32 sum of squares of one parameter's gradient."""
+        total = self.SumSqrElements([values])
+        return self.converted(total, working_dtype(self.registry[name]), FLOAT32)
