@@ -10,9 +10,10 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from paramreg.caffe2.native import to_native
 from paramreg.errors import ParamregError
 
-__all__ = ["install"]
+__all__ = ["install", "to_native"]
 
 
 class _Alias:

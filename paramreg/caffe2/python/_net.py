@@ -164,8 +164,11 @@ class Net(Builder):
         if aggregator.lower() not in ("sum", "mean"):
             raise Caffe2ValueError(f"The aggregator is 'sum' or 'mean', not {aggregator!r}.")
         rows, places = self.Unique([g.indices], 2)
-        merge = getattr(self, f"UnsortedSegment{aggregator.capitalize()}")
-        return GradientSlice(rows, merge([g.values, places], 1))
+        values = self.UnsortedSegmentSum([g.values, places], 1)
+        if aggregator.lower() == "mean":
+            ones = self.ConstantFill([g.values], 1, value=1.0)
+            values = self.Div([values, self.UnsortedSegmentSum([ones, places], 1)], 1)
+        return GradientSlice(rows, values)
 
     # Settings.
 

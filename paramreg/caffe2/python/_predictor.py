@@ -41,11 +41,13 @@ class Predictor:
                     del cells[name]
         weights = parameters & cells.keys()
         self._required = set(self._net.plan.inputs) - cells.keys()
-        #: What may be fed by name, and what is fed by position.
+        #: What may be fed by name, and by position: what the init net leaves out or at zero.
         self._named = [
             n for n in dict.fromkeys(graph.inputs + self._net.plan.inputs) if n not in weights
         ]
-        self._inputs = [name for name in self._named if name not in cells] or self._named[:1]
+        self._unfilled = [name for name in self._named if name not in cells]
+        blank = [n for n in self._named if n not in cells or not np.any(cells[n].read())]
+        self._inputs = blank or self._named[:1]
 
     def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
         """The net's outputs, for inputs given in their declared order or by name."""
@@ -54,7 +56,9 @@ class Predictor:
                 raise Caffe2RuntimeError(
                     f"Got {len(inputs)} inputs; the net takes {listing(self._inputs) or 'none'}."
                 )
-            inputs = dict(zip(self._inputs, inputs))
+            inputs = dict(
+                zip(self._unfilled if len(inputs) == len(self._unfilled) else self._inputs, inputs)
+            )
         feeds = {blob_name(name): stored(name, value) for name, value in inputs.items()}
         extra = [name for name in feeds if name not in self._named]
         if extra:

@@ -5,7 +5,6 @@ from typing import Any
 
 import paramreg.formats  # noqa: F401 (registers the operators that read and write files)
 from paramreg.caffe2.proto import caffe2_pb2
-from paramreg.caffe2.python._absent import absent
 from paramreg.caffe2.python._backward import GradientRegistry
 from paramreg.caffe2.python._blobs import (
     BlobReference,
@@ -15,6 +14,7 @@ from paramreg.caffe2.python._blobs import (
 )
 from paramreg.caffe2.python._net import Net, as_graph
 from paramreg.caffe2.python._operators import CreateOperator
+from paramreg.caffe2.python._steps import ExecutionStep, Plan, execution_step, to_execution_step
 from paramreg.caffe2.python.scope import DeviceScope, NameScope
 from paramreg.ops import OPERATORS
 
@@ -47,15 +47,8 @@ __all__ = [
     "get_ssa",
     "get_undefined_blobs",
     "output_to_list",
-    "scoped_execution_step",
     "to_execution_step",
 ]
-
-Plan = absent("Plan", "plans and tasks")
-ExecutionStep = absent("ExecutionStep", "plans and tasks")
-execution_step = absent("execution_step", "plans and tasks")
-scoped_execution_step = absent("scoped_execution_step", "plans and tasks")
-to_execution_step = absent("to_execution_step", "plans and tasks")
 
 #: The numbers of the element types, such as `DataType.FLOAT`.
 DataType: Any = type("DataType", (), dict(caffe2_pb2.TensorProto.DataType.items()))

@@ -23,8 +23,8 @@ class NameScope(ContextDecorator):
 
     _token: Token[str]
 
-    def __init__(self, prefix: str, reset: bool = False) -> None:
-        if not isinstance(prefix, str):
+    def __init__(self, prefix: str | None, reset: bool = False) -> None:
+        if prefix is not None and not isinstance(prefix, str):
             raise Caffe2AssertionError(f"NameScope takes a string, not {prefix!r}.")
         self._prefix = prefix + _NAMESCOPE_SEPARATOR if prefix else ""
         self._reset = reset

@@ -29,7 +29,6 @@ GetNameScope = scope.CurrentNameScope
 GetNetName = StringifyNetName = core.get_net_name
 StringifyBlobName = blob_name
 
-RunPlan = absent("RunPlan", "plans and tasks")
 RunPlanInBackground = absent("RunPlanInBackground", "plans and tasks")
 FetchInt8Blob = absent("FetchInt8Blob", "int8 quantization")
 FetchInt8BlobRealVal = absent("FetchInt8BlobRealVal", "int8 quantization")
@@ -206,6 +205,24 @@ def RunOperatorsOnce(operators: Iterable[Any]) -> bool:
 def RunOperatorMultiple(operator: Any, num_runs: int) -> bool:
     """Run an operator several times."""
     return RunOperatorsOnce([operator] * num_runs)
+
+
+def RunPlan(plan_or_step: core.ExecutionStep) -> bool:
+    """Run the nets of a plan in turn. Each is created when its turn first comes."""
+    created: dict[core.Net, CreatedNet] = {}
+
+    def run(part: core.Net | core.ExecutionStep) -> None:
+        if isinstance(part, core.ExecutionStep):
+            for _ in range(part.num_iter):
+                for inner in part.parts:
+                    run(inner)
+        else:
+            if part not in created:
+                created[part] = current().create_net(part, overwrite=True)
+            created[part].run()
+
+    run(core.to_execution_step(plan_or_step))
+    return True
 
 
 def BenchmarkNet(name: Any, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
