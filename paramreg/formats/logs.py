@@ -87,7 +87,7 @@ class Summarize(Operator):
     to_file: bool = False
 
     def infer(self, x: Tensor) -> Tensor:
-        require_float(x, "X")
+        require_float(x)
         require(0 not in x.shape, "X must not be empty")
         return Tensor((4,), FLOAT32)
 

@@ -4,7 +4,6 @@ A restricted `pickle.Unpickler` would not do. A few bytes can make it take gigab
 or hash a tuple without end, and numpy's own unpickling trusts the dtype that it is given.
 """
 
-import codecs
 import io
 import pickletools
 import re
@@ -22,6 +21,7 @@ _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opco
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERAL = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)\d?")
 _PLAIN_DTYPE = re.compile(r"[biufcSU]\d{1,6}")
+_UNKNOWN_ESCAPE = re.compile(rb"""\\[^xnrt'"]""")
 #: Copies of a file's data that reading it may make. References could ask for any number.
 _MOST_COPIES = 4
 
@@ -185,9 +185,10 @@ def _is_dimension(value: object) -> bool:
 
 def _argument(opcode: pickletools.OpcodeInfo, file: IO[bytes]) -> Any:
     if opcode.name == "STRING":  # Its reader in pickletools takes only ASCII.
-        return codecs.decode(file.readline().rstrip(b"\r\n")[1:-1], "unicode_escape").encode(
-            "latin-1"
-        )
+        escaped = file.readline().rstrip(b"\r\n")[1:-1]
+        if _UNKNOWN_ESCAPE.search(escaped.replace(b"\\\\", b"")):
+            raise ValueError
+        return escaped.decode("unicode_escape").encode("latin-1")
     value = opcode.arg.reader(file) if opcode.arg else None
     return as_text(value).encode("latin-1") if opcode.name.endswith("BINSTRING") else value
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, MutableMapping
+from dataclasses import replace
 from random import SystemRandom
 from typing import Any
 
@@ -229,4 +230,8 @@ class Workspace:
         """Run a net or an `OperatorDef` once."""
         if isinstance(obj, caffe2_pb2.OperatorDef):
             obj = Graph(obj.type, (op_from_proto(obj),))
-        CreatedNet(self, core.as_graph(obj)).run()
+        graph = core.as_graph(obj)
+        # No plan can tell what `load_all` writes, so what follows it is planned afterwards.
+        cuts = [at + 1 for at, op in enumerate(graph.ops[:-1]) if op.args.get("load_all")]
+        for start, stop in zip([0, *cuts], [*cuts, None]):
+            CreatedNet(self, replace(graph, ops=graph.ops[start:stop])).run()

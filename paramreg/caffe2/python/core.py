@@ -1,6 +1,7 @@
 """Nets, blobs, operators and devices."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import paramreg.formats  # noqa: F401 (registers the operators that read and write files)
@@ -12,6 +13,7 @@ from paramreg.caffe2.python._blobs import (
     ScopedBlobReference,
     ScopedName,
 )
+from paramreg.caffe2.python._databases import Mode, create_db
 from paramreg.caffe2.python._net import Net, as_graph
 from paramreg.caffe2.python._operators import CreateOperator
 from paramreg.caffe2.python._steps import ExecutionStep, Plan, execution_step, to_execution_step
@@ -20,6 +22,7 @@ from paramreg.ops import OPERATORS
 
 __all__ = [
     "BlobReference",
+    "C",
     "CreateOperator",
     "DataType",
     "DeviceOption",
@@ -49,6 +52,9 @@ __all__ = [
     "output_to_list",
     "to_execution_step",
 ]
+
+#: What programs use of Caffe2's extension module through `core`.
+C = SimpleNamespace(Mode=Mode, create_db=create_db)
 
 #: The numbers of the element types, such as `DataType.FLOAT`.
 DataType: Any = type("DataType", (), dict(caffe2_pb2.TensorProto.DataType.items()))

@@ -288,6 +288,7 @@ NumCudaDevices = NumGpuDevices
 
 #: What programs use of Caffe2's extension module.
 C = SimpleNamespace(
+    **vars(core.C),
     Workspace=Workspace,
     Predictor=Predictor,
     blobs=Blobs,

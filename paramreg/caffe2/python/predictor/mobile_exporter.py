@@ -46,10 +46,8 @@ def Export(workspace: Any, net: Any, params: Iterable[object]) -> tuple[Any, Any
     data = [name for name in unlisted if name not in weights]
 
     init_net, taken = schema.NetDef(), {*listed, *versions.names}
-    # An exported array is only read, so this package's workspace need not copy it.
-    fetch = getattr(workspace, "peek", workspace.FetchBlob)
     for name in (*listed, *forgotten):
-        _add_fills(init_net, name, fetch(name), taken)
+        _add_fills(init_net, name, workspace.FetchBlob(name), taken)
     for name in data:
         _add_fills(init_net, name, np.zeros((1, 1), np.float32), taken)
 

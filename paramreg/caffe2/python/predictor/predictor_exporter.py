@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from paramreg.caffe2.errors import require
 from paramreg.caffe2.proto import metanet_pb2
-from paramreg.caffe2.python import core, workspace
+from paramreg.caffe2.python import core, scope, workspace
 from paramreg.caffe2.python.predictor import predictor_py_utils as utils
 from paramreg.errors import listing
 from paramreg.formats import files, minidb
@@ -146,6 +146,11 @@ def load_from_db(filename: files.PathLike, db_type: str, device_option: Any = No
     with files.reading(filename):
         table = read_table(minidb.Blobs(filename))
     workspace.FeedBlob(core.BlobReference(KEYS.META_NET_DEF), table.SerializeToString())
+    device_option = device_option or scope.CurrentDeviceScope()
+    if device_option is not None:
+        for entry in table.nets:
+            for op in entry.value.op:
+                op.device_option.MergeFrom(device_option)
     return table
 
 
