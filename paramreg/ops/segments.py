@@ -14,7 +14,14 @@ from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.casts import KeepsDType
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.lookups import check_ids
-from paramreg.ops.shapes import Tensor, require, require_integer, require_rank, same_shape
+from paramreg.ops.shapes import (
+    Tensor,
+    require,
+    require_float,
+    require_integer,
+    require_rank,
+    same_shape,
+)
 
 #: Below this many elements, setting up a cleverer method costs more than it saves.
 _FEW = 1 << 11
@@ -149,6 +156,25 @@ class UnsortedSegmentSum(KeepsDType):
     def examples(cls, draw: Draw) -> Iterator[Case]:
         yield case(draw.floats(6, *draw.shape(draw.dim(0, 2))), draw.ints(4, 6))
         yield case(draw.floats(6, 2), draw.ints(4, 6), num_segments=5)
+
+
+@register_op
+class UnsortedSegmentMean(UnsortedSegmentSum):
+    """Row i averages the rows of `data` whose segment id is i. Without any, it is zero."""
+
+    def infer(self, data: Tensor, ids: Tensor) -> Tensor:
+        require_float(data)
+        return super().infer(data, ids)
+
+    def run(self, data: Array, ids: Array) -> Array:
+        total = super().run(data, ids)
+        sizes = np.bincount(ids.ravel(), minlength=len(total)).clip(1)
+        return np.asarray((total.T / sizes).T, data.dtype)
+
+    def gradient(self, g: Backward) -> Gradients:
+        data, ids = g.inputs
+        sizes = g.UnsortedSegmentSum([g.filled(data, 1), ids])
+        return [g.Div([g.Gather([g.grad(), ids]), g.Gather([sizes, ids])])]
 
 
 @register_op
