@@ -107,7 +107,7 @@ class AdagradOptimizer(_Adaptive):
         if self.weight_decay and len(shape_of(init_net, info) or ()) != 1:
             args |= self._floats("weight_decay")
         if self.rowWise:
-            moment = self._row_zeros(init_net, info, "_avg_squared_sum")
+            moment = self._row_zeros(init_net, info, f"{info.name}_avg_squared_sum")
         else:
             moment = self._zeros(init_net, info.blob, f"{info.name}_squared_sum")
         self._use_lars(net, init_net, info, self.lars)
@@ -175,7 +175,7 @@ class AdamOptimizer(_Adaptive):
         param = info.blob
         state = [param, self._zeros(init_net, param, param + "_first_moment")]
         if self.rowWise:
-            state.append(self._row_zeros(init_net, info, "_avg_second_moment"))
+            state.append(self._row_zeros(init_net, info, param + "_avg_second_moment"))
         else:
             state.append(self._zeros(init_net, param, param + "_second_moment"))
         lr, iteration = self._rate(net, init_net)

@@ -210,12 +210,12 @@ class Optimizer:
         self._aux_params.local.append(state)
         return state
 
-    def _row_zeros(self, init_net: core.Net, info: ParameterInfo, suffix: str) -> Any:
+    def _row_zeros(self, init_net: core.Net, info: ParameterInfo, name: Any) -> Any:
         """A new blob of state with one number per row of the parameter."""
         require(
             is_sparse(info), f"rowWise needs a sparse gradient, but {info.name!r} has a dense one."
         )
-        shape, name = shape_of(init_net, info), info.name + suffix
+        shape = shape_of(init_net, info)
         if shape is None:
             dims = init_net.Shape(info.blob, f"{info.name}_shape")
             rows = init_net.Slice([dims], f"{info.name}_numrows", starts=[0], ends=[1])
