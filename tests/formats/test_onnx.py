@@ -10,7 +10,6 @@ import pytest
 
 import paramreg as pr
 from paramreg import init, layers
-from paramreg.formats.nets import load_nets
 from paramreg.formats.onnx import export_onnx, writing
 from paramreg.graph import Op
 from tests.formats.test_onnx_operators import session
@@ -75,7 +74,7 @@ def siamese():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_public_models_agree_with_caffe2(name, shared, path):
-    model, ws = load_nets(shared / "models" / name)
+    model, ws = pr.load_nets(shared / "models" / name)
     reference = np.load(shared / "models" / name / "reference.npz")
     feeds = {key[3:]: reference[key] for key in reference if key.startswith("in:")}
     expected = {key[4:]: reference[key] for key in reference if not key.startswith("in:")}

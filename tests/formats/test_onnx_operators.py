@@ -53,7 +53,7 @@ def examples(name, floats):
         yield (
             for_testing(op),
             {
-                key: value.astype(floats) if value.dtype.kind == "f" else value
+                key: value.astype(floats) if value.dtype in ("float32", "float64") else value
                 for key, value in arrays.items()
             },
         )

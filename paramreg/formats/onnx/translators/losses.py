@@ -87,7 +87,7 @@ def _logistic_loss(g: Builder, op: Any, logits: Value, targets: Value, *weights:
     elif op.log_D_trick:
         losses = logits.Neg().Softplus() * (2 * targets - 1)
     elif op.unjoined_lr_loss:
-        losses = (1 - targets) * logits.Softplus() - logits * targets
+        losses = logits.Softplus() * (1 - targets) - logits * targets
     else:
         losses = logits.Softplus() - logits * targets
     if not logits.rank:
