@@ -36,7 +36,7 @@ class Updates(Emitter):
         self.registry, self.stem = registry, name
         #: The state, in order of creation.
         self.declared: list[str] = []
-        self._shared: dict[object, str] = {}
+        self._emitted: dict[object, str] = {}
 
     def state(
         self,
@@ -67,14 +67,14 @@ class Updates(Emitter):
 
     def number(self, value: float | Schedule) -> str:
         """The blob of a constant or of a schedule's present rate, made once."""
-        if value not in self._shared:
+        if value not in self._emitted:
             if isinstance(value, Schedule):
-                if Schedule not in self._shared:
-                    self._shared[Schedule] = self.steps_before(self.counter(None, "iteration"))
-                self._shared[value] = value.rate(self, self._shared[Schedule])
+                if Schedule not in self._emitted:
+                    self._emitted[Schedule] = self.steps_before(self.counter(None, "iteration"))
+                self._emitted[value] = value.rate(self, self._emitted[Schedule])
             else:
-                self._shared[value] = scalar(self, value)
-        return self._shared[value]
+                self._emitted[value] = scalar(self, value)
+        return self._emitted[value]
 
     def steps_before(self, counter: str) -> Any:
         """A counter less the present step, as a float."""
@@ -82,9 +82,9 @@ class Updates(Emitter):
 
     def negative(self, blob: str) -> str:
         """The negative of a one-element blob, made once."""
-        if blob not in self._shared:
-            self._shared[blob] = self.Negative([blob])
-        return self._shared[blob]
+        if blob not in self._emitted:
+            self._emitted[blob] = self.Negative([blob])
+        return self._emitted[blob]
 
     def combine(self, *terms: tuple[str, float | str], in_place: bool = False) -> Any:
         """The sum of blobs times their weights. `in_place` writes it to the first blob."""
