@@ -37,6 +37,7 @@ class Emitter:
         self._taken = taken
         self._is_gradient = is_gradient
         self._count = 0
+        self._args: dict[object, Mapping[str, Any]] = {}
 
     def fresh(self) -> str:
         """A name that nothing uses."""
@@ -50,12 +51,22 @@ class Emitter:
         self, kind: str, inputs: Sequence[str], outputs: int | Sequence[str] = 1, /, **args: Any
     ) -> Any:
         """Add an operator of type `kind`."""
-        named = [self.fresh() for _ in range(outputs)] if isinstance(outputs, int) else outputs
-        extra = [self.fresh() for _ in range(_least_outputs(kind) - len(named))]
+        count, names = (outputs, ()) if isinstance(outputs, int) else (len(outputs), tuple(outputs))
+        for _ in range(len(names), max(count, _least_outputs(kind))):
+            names += (self.fresh(),)
         self.ops.append(
-            Op(kind, tuple(inputs), (*named, *extra), args or NO_ARGS, self.site, self._is_gradient)
+            Op(kind, tuple(inputs), names, self._shared(args), self.site, self._is_gradient)
         )
-        return named[0] if len(named) == 1 else tuple(named)
+        return names[0] if count == 1 else names[:count]
+
+    def _shared(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
+        """One dict for all equal arguments, so that they are serialized once."""
+        if not args:
+            return NO_ARGS
+        try:
+            return self._args.setdefault((*args.items(), *map(type, args.values())), args)
+        except TypeError:
+            return args
 
     def __getattr__(self, kind: str) -> Callable[..., Any]:
         if not kind[0].isupper():

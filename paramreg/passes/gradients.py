@@ -1,6 +1,8 @@
 """Reverse-mode differentiation of a list of operators."""
 
-from collections.abc import Collection, Container, Hashable, Mapping, Sequence
+import gc
+from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from paramreg.errors import ParamregError
@@ -49,7 +51,20 @@ class Result:
 
 def differentiate(ops: Sequence[Op], request: Request) -> Result:
     """The gradients of the sum of the request's losses. Blobs that do not affect it get none."""
-    return _Pass(ops, request).run()
+    with _collector_paused():
+        return _Pass(ops, request).run()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The pass makes many small objects and no garbage; looking for some would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Pass:
@@ -123,7 +138,7 @@ class _Pass:
         """Turn the gradients of one operator's outputs into those of its inputs."""
         op, g, labels = self.ops[index], self.g, self.labels
         outputs = [labels[value] for value in self.versions.writes[index]]
-        if not any(label in self.parts for label in outputs):
+        if self.parts.keys().isdisjoint(outputs):
             return
         inputs = [labels[value] for value in self.versions.reads[index]]
         needs = [label in active for label in inputs]
@@ -228,8 +243,8 @@ class _Pass:
         return [
             Op(
                 op.type,
-                tuple([get(name, name) for name in op.inputs]),
-                tuple([get(name, name) for name in op.outputs]),
+                tuple(map(get, op.inputs, op.inputs)),
+                tuple(map(get, op.outputs, op.outputs)),
                 op.args,
                 op.site,
                 True,

@@ -15,6 +15,7 @@ MAX_NESTING = 32
 _OP_FIELDS = frozenset({"input", "output", "type", "arg", "is_gradient_op"})
 _NET_FIELDS = frozenset({"name", "op", "arg", "external_input", "external_output"})
 _BULK = 64  # Lists longer than this become arrays.
+_PACKED_FLOATS = bytes([5 << 3 | 2])  # The tag of `Argument.floats`, as a run of bytes.
 
 
 def graph_to_proto(graph: Graph, net: Any = None) -> Any:
@@ -105,8 +106,14 @@ def _write_list(arg: Any, name: str, items: list[Any]) -> None:
 
 def _write_floats(arg: Any, values: Array) -> None:
     with np.errstate(over="ignore"):
-        data = values.astype("<f4", copy=False).tobytes()
-    arg.MergeFromString(schema.PackedFloats(floats=[data]).SerializeToString())
+        data = np.ascontiguousarray(values, "<f4").reshape(-1).data
+    arg.MergeFromString(b"".join([_PACKED_FLOATS, _varint(data.nbytes), data]))
+
+
+def _varint(number: int) -> bytes:
+    """Protobuf's integers: seven bits a byte, and the top bit set in all but the last."""
+    *leading, last = [number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7)]
+    return bytes([bits | 0x80 for bits in leading] + [last])
 
 
 def _encode(text: str | bytes) -> bytes:
@@ -184,7 +191,9 @@ def read_argument(arg: Any, depth: int = 0) -> Any:
     fields = [(field.name, value) for field, value in arg.ListFields() if field.name != "name"]
     if len(fields) > 1 or len(UnknownFieldSet(arg)):
         return RawArgument(arg.SerializePartialToString())
-    kind, value = fields[0] if fields else ("ints", ())
+    if not fields:
+        return ()
+    kind, value = fields[0]
     match kind:
         case "i":
             return value
@@ -213,5 +222,7 @@ def _as_written(value: float) -> float:
 
 
 def _read_floats(arg: Any) -> Array:
+    if hasattr(arg.floats, "__array__"):  # Recent protobuf copies once, where bytes take four.
+        return np.asarray(arg.floats, np.float32)
     chunks = schema.PackedFloats.FromString(arg.SerializeToString()).floats
     return np.frombuffer(b"".join(chunks), "<f4")
