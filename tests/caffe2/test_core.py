@@ -1,5 +1,7 @@
 """Building nets through Caffe2's API."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -27,21 +29,27 @@ def names_and_arguments(package):
     net.Scale("x", "z", scale=1, engine="E", name="n", skipped=None, flag=True, text="a", f=[0.5])
     net.Scale("x", "z", scale=1.0, dims=np.array([1, 2]), words=["a", "b"], random_seed=3)
     part, outputs = net.ClonePartial("part", {"s/y": "other"}, ["s/sum"])
-    copy = net.Clone("copy", {"x": "input"}, op_id_mask=[0, 4]).AppendNet(part)
+    clone = net.Clone("copy", {"x": "input"}, op_id_mask=[0, 4]).AppendNet(part)
 
     def listed(proto):
         ops = [
-            (op.type, list(op.input), list(op.output), op.name, op.engine)
-            + (op.device_option.random_seed,)
-            + tuple(
-                (a.name, a.i, a.f, a.s, list(a.ints), list(a.floats), list(a.strings))
-                for a in sorted(op.arg, key=lambda a: a.name)
+            (
+                op.type,
+                list(op.input),
+                list(op.output),
+                op.name,
+                op.engine,
+                op.device_option.random_seed,
+                *(
+                    (a.name, a.i, a.f, a.s, list(a.ints), list(a.floats), list(a.strings))
+                    for a in sorted(op.arg, key=lambda a: a.name)
+                ),
             )
             for op in proto.op
         ]
         return ops, sorted(proto.external_input), list(proto.external_output)
 
-    nets = [listed(each.Proto()) for each in (net, part, copy)]
+    nets = [listed(each.Proto()) for each in (net, part, clone)]
     return [str(blob) for blob in given + outputs], nets, core.Net("naming").Name()
 
 
@@ -117,6 +125,15 @@ def test_operators_added_to_the_proto_define_blobs():
     proto.op.extend([core.CreateOperator("Relu", "x", "y")])
     net.Tanh("y", "z")
     assert "y" not in proto.external_input
+
+
+def test_a_deep_copy_goes_its_own_way():
+    net = core.Net("original")
+    net.Relu("x", "y")
+    net.Proto()
+    twin = copy.deepcopy(net)
+    twin.Relu("other", "z")
+    assert (len(net.Proto().op), list(twin.Proto().external_input)) == (1, ["x", "other"])
 
 
 def test_arguments_are_taken_at_the_call():

@@ -1,6 +1,7 @@
 """The content of a net: immutable operators at first, and a `NetDef` once that is handed out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +17,7 @@ class Body:
         self.proto: Any = None
         #: With a message, the operators as last seen; they remember their source lines.
         self.ops = list(graph.ops)
-        #: Lists, or the message's own fields.
-        self.inputs: Any = list(graph.inputs)
-        self.outputs: Any = list(graph.outputs)
+        self._inputs, self._outputs = list(graph.inputs), list(graph.outputs)
         self._graph = graph
         self._serialized: bytes | None = None
         self._versions: Versions | None = None
@@ -30,17 +29,22 @@ class Body:
         """The net's name."""
         return self._graph.name if self.proto is None else str(self.proto.name)
 
+    @property
+    def inputs(self) -> Any:
+        """The external inputs, to read or extend."""
+        return self._inputs if self.proto is None else self.proto.external_input
+
+    @property
+    def outputs(self) -> Any:
+        """The external outputs, to read or extend."""
+        return self._outputs if self.proto is None else self.proto.external_output
+
     def hand_out(self) -> Any:
         """The `NetDef`, which the caller may edit now or later."""
         if self.proto is None:
-            self.adopt(convert.graph_to_proto(self.graph()))
+            self.proto = convert.graph_to_proto(self.graph())
         self._defined = None
         return self.proto
-
-    def adopt(self, proto: Any) -> None:
-        """Let `proto` be the net."""
-        self.proto, self.inputs, self.outputs = proto, proto.external_input, proto.external_output
-        self._defined = None
 
     def graph(self) -> Graph:
         """The net as it is now."""
@@ -100,6 +104,19 @@ class Body:
         if self.proto is not None:
             convert.append_ops(self.proto.op, ops)
         self._defined = None
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Take back what the block appended, if it fails."""
+        ops, inputs, graph = len(self.graph().ops), len(self.inputs), self._graph
+        try:
+            yield
+        except Exception:
+            del self.ops[ops:], self.inputs[inputs:]
+            if self.proto is not None:
+                del self.proto.op[ops:]
+            self._graph, self._serialized, self._defined = graph, None, None
+            raise
 
     def insert(self, ops: Iterable[tuple[int, Op]]) -> None:
         """Insert operators so that they end up at the given, ascending places."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,10 @@ class Builder:
     def Proto(self) -> Any:
         """The `NetDef`. From now on it is the net, so edits to it count."""
         return self._body.hand_out()
+
+    def all_or_nothing(self) -> AbstractContextManager[None]:
+        """A block whose operators are taken out of the net again if it fails."""
+        return self._body.all_or_nothing()
 
     _net = property(Proto)
 

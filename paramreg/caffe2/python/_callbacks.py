@@ -32,7 +32,7 @@ class Tensor:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of `data`."""
-        return self.data.shape
+        return tuple(self.data.shape)
 
     def feed(self, value: Any) -> None:
         """Take a copy of `value`."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from paramreg.caffe2.errors import Caffe2AssertionError, Caffe2ValueError
 from paramreg.caffe2.proto import caffe2_pb2
+from paramreg.caffe2.python._absent import absent
 from paramreg.caffe2.python._backward import backward_pass, gradient_map
 from paramreg.caffe2.python._blobs import (
     BlobReference,
@@ -54,13 +55,16 @@ def as_graph(net: Any) -> Graph:
 class Net(Builder):
     """A list of operators. `net.Relu(inputs, outputs, **arguments)` adds one."""
 
+    input_record = set_input_record = absent("Net.input_record", "schema")
+    output_record = set_output_record = absent("Net.output_record", "schema")
+
     def __init__(self, name_or_proto: Any, inplace: bool = False) -> None:
         source = name_or_proto
         if isinstance(source, str):
             body = Body(Graph(_unique_name(source)))
         elif inplace:
             body = Body(Graph(""))
-            body.adopt(source)
+            body.proto = source
             source.name = _unique_name(source.name)
         else:
             graph = as_graph(source)

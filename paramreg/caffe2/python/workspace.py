@@ -284,7 +284,7 @@ def NumGpuDevices() -> int:
     return 0
 
 
-NumCudaDevices = NumGpuDevices
+NumCudaDevices = GetCUDAVersion = GetCuDNNVersion = NumGpuDevices
 
 #: What programs use of Caffe2's extension module.
 C = SimpleNamespace(
