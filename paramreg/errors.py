@@ -4,8 +4,7 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
@@ -71,14 +70,17 @@ def call_site() -> Site:
     return tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno))
 
 
-@contextmanager
-def blame(site: Site) -> Iterator[None]:
+class blame:
     """Attribute everything built in this block to `site`, such as a line of a YAML file."""
-    token = _blamed.set(site)
-    try:
-        yield
-    finally:
-        _blamed.reset(token)
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def __enter__(self) -> None:
+        self._token = _blamed.set(self._site)
+
+    def __exit__(self, *_: object) -> None:
+        _blamed.reset(self._token)
 
 
 def warn(message: str, category: type[Warning] = ParamregWarning) -> None:

@@ -72,7 +72,7 @@ def _is_blob(value: object) -> bool:
 
 
 def _value(name: str) -> Any:
-    value = workspace.blobs.get(name)
+    value = workspace.current().values.get(name)
     return value if isinstance(value, np.ndarray) else None
 
 
@@ -89,7 +89,8 @@ def _forward(ops: Sequence[Op], fed: Collection[str], wanted: Sequence[str]) -> 
     training: set[str] = set()
     for op in ops:
         is_late = bool(training) and activations.isdisjoint(op.inputs)
-        if op.is_gradient or is_late or not training.isdisjoint(op.inputs):
+        starts_backward = any(name.endswith("_autogen_grad") for name in op.outputs)
+        if op.is_gradient or starts_backward or is_late or not training.isdisjoint(op.inputs):
             training.update(op.outputs)
         elif op.type == "TensorProtosDBInput" or not cut.isdisjoint(op.outputs):
             activations.update(op.outputs)

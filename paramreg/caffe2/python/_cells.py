@@ -36,7 +36,7 @@ class RNNCell:
         """Parameters for the initial states."""
         if self.initializer is None:
             raise Caffe2ValueError(f"{type(self).__name__} needs initial states or an initializer.")
-        with core.NameScope(self.name or ""):
+        with core.NameScope(self.name):
             return list(self.initializer.create_states(model))
 
     def apply_over_sequence(
@@ -92,7 +92,7 @@ class RNNCell:
     ) -> Any:
         given = pinned(input_t), pinned(seq_lengths), list(map(pinned, states)), pinned(timestep)
         extra = [[(pinned(blob), size) for blob, size in extra_inputs]] if extra_inputs else []
-        with core.NameScope(self.name or ""):
+        with core.NameScope(self.name):
             return self.apply_override(model, *given, *extra)
 
     def apply_override(self, model: ModelHelper, *step: Any, **_: Any) -> Any:
@@ -142,14 +142,14 @@ class MultiRNNCell(RNNCell):
         """Each layer's initial states."""
         states = []
         for index, cell in enumerate(self.cells):
-            with core.NameScope(self.name or ""), core.NameScope(f"layer_{index}"):
+            with core.NameScope(self.name), core.NameScope(f"layer_{index}"):
                 states += cell.create_states(model)
         return states
 
     def prepare_input(self, model: ModelHelper, input_blob: Blob) -> Blob:
         """The first layer's input."""
         input_blob = pinned(input_blob)
-        with core.NameScope(self.name or ""):
+        with core.NameScope(self.name):
             return self.cells[0].prepare_input(model, input_blob)
 
     def get_state_names(self) -> Sequence[str]:

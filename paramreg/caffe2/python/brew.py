@@ -24,7 +24,8 @@ from paramreg.caffe2.python.helpers import fc as _fc
 from paramreg.caffe2.python.helpers.arg_scope import arg_scope, get_current_scope
 from paramreg.caffe2.python.helpers.common import Helper
 from paramreg.caffe2.python.model_helper import ModelHelper
-from paramreg.errors import ParamregError, did_you_mean
+from paramreg.errors import ParamregError, blame, call_site, did_you_mean
+from paramreg.graph.nodes import NO_ARGS
 
 _BUILT_IN = {
     algebra: "arg_min batch_mat_mul mat_mul reduce_sum sub sum transpose",
@@ -69,6 +70,7 @@ def has_helper(helper_or_helper_name: Helper | str) -> bool:
 
 def _with_defaults(helper: Helper) -> Helper:
     name, declared = helper.__name__, inspect.signature(helper).parameters
+    is_built_in = helper.__module__.startswith("paramreg.")
     takes_any = any(p.kind is p.VAR_KEYWORD for p in declared.values())
     positional = [p.name for p in declared.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 
@@ -77,12 +79,17 @@ def _with_defaults(helper: Helper) -> Helper:
         model = args[0] if args and isinstance(args[0], ModelHelper) else kwargs.get("model")
         if model is None:
             raise Caffe2RuntimeError(f"brew.{name} takes a ModelHelper first, or as model=.")
-        defaults = {k: v for k, v in model.arg_scope.items() if takes_any or k in declared}
-        defaults.update(get_current_scope().get(name, ()))
-        for given in positional[1 : len(args)]:
-            defaults.pop(given, None)
+        defaults = model.arg_scope
+        if not takes_any:
+            defaults = {key: value for key, value in defaults.items() if key in declared}
+        defaults = {**defaults, **get_current_scope().get(name, NO_ARGS)}
+        for given in defaults.keys() & positional[: len(args)]:
+            del defaults[given]
         defaults.update(kwargs)
-        return helper(*args, **defaults)
+        if not is_built_in:
+            return helper(*args, **defaults)
+        with blame(call_site()):  # Finds the caller's line once for all that the helper adds.
+            return helper(*args, **defaults)
 
     return call
 

@@ -26,11 +26,12 @@ from paramreg.ops import lookup
 
 __all__ = ["ExtractPredictorNet", "ModelHelper"]
 
+_COLLECTIONS = (tuple, list, set, frozenset)
 _INIT_MARK = "/param_init_net"
 
 
 def _as_tags(tags: Any) -> tuple[str, ...]:
-    if isinstance(tags, list | tuple | set | frozenset):
+    if isinstance(tags, _COLLECTIONS):
         return tuple(tags)
     return (tags,) if tags else ()
 
@@ -116,17 +117,16 @@ class ModelHelper:
     ) -> ParameterInfo:
         if not hasattr(initializer, "create_param"):
             raise Caffe2TypeError(
-                f"{name!r} needs an initializer like Initializer('XavierFill'), not {initializer!r}."
+                f"{name!r} needs something like Initializer('XavierFill'), not {initializer!r}."
             )
         info: ParameterInfo = initializer.create_param(
             param_name=core.BlobReference(name), init_net=self.param_init_net, shape=shape
         )
         if info.param_id is None:
             info.param_id = len(self._parameters_info)
-        context = OptimizerContext.current()
-        for tag in (*tags, DEFAULT_OPTIM):
-            if context.has_optimizer(tag) and info.optimizer is None:
-                info.optimizer = context.get_optimizer(tag)
+        if (optimizers := OptimizerContext.current().optimizers) and info.optimizer is None:
+            chosen = (optimizers[tag] for tag in (*tags, DEFAULT_OPTIM) if tag in optimizers)
+            info.optimizer = next(chosen, None)
         self._parameters_info[name] = self._own_info[name] = info
         self.AddParameter(info.blob, tags)
         return info
@@ -176,7 +176,7 @@ class ModelHelper:
         if self.gradient_ops_added:
             raise Caffe2RuntimeError(f"The model {self.name!r} already has gradient operators.")
         self.Validate()
-        self.grad_map = self.net.AddGradientOperators(*args, **kwargs)
+        self.grad_map: dict[Any, Any] = self.net.AddGradientOperators(*args, **kwargs)
         self.gradient_ops_added = True
         self.param_to_grad = self.get_param_to_grad(self.params)
         for param in self.param_to_grad:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from paramreg.caffe2.errors import require
 from paramreg.caffe2.python import brew, core
 from paramreg.caffe2.python._cells import MultiRNNCell, RNNCell, pinned
 from paramreg.caffe2.python.helpers.common import Blob, constant, parameter
@@ -148,6 +149,7 @@ def recurrent_layers(
     Gradients flow through every output, whatever `outputs_with_grads` and `forward_only` say.
     """
     sizes = list(dim_out) if isinstance(dim_out, Sequence) else [dim_out]
+    require(len(sizes) == 1 or not return_params, "return_params is for a single layer.")
     cells = [
         cell_class(
             input_size=size_in,
@@ -170,7 +172,8 @@ def recurrent_layers(
     if return_last_layer_only:
         results = results[-2 * len(cells[-1].get_state_names()) :]
     if return_params:
-        params = {"input": cell.get_input_params(), "recurrent": cell.get_recurrent_params()}
+        (only,) = cells
+        params = {"input": only.get_input_params(), "recurrent": only.get_recurrent_params()}
         return (*results, params)
     return tuple(results)
 

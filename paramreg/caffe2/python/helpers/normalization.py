@@ -155,6 +155,8 @@ def moments_with_running_stats(
     """Each channel's mean and variance. The caller updates the running statistics."""
     kinds = RunningMeanInitializer, RunningVarianceInitializer
     _running_statistics(model, blob_out, dim_in, kinds)
-    axes = [0, 2, 3] if order == "NCHW" else [0, 1, 2]
-    outputs = [blob_out + "_sm", blob_out + "_sv"]
-    return model.net.Moments([blob_in], outputs, axes=axes, order=order, keepdims=False, **kwargs)
+    channel = 1 if order == "NCHW" else 3
+    net, over = model.net, {"axes": [axis for axis in range(4) if axis != channel], "keepdims": 0}
+    mean = net.ReduceMean(blob_in, blob_out + "_sm", **over)
+    centered = net.Sub([blob_in, mean], blob_out + "_centered", broadcast=1, axis=channel)
+    return mean, net.ReduceMean(net.Sqr(centered, blob_out + "_squared"), blob_out + "_sv", **over)

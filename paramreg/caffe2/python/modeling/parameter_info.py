@@ -2,7 +2,6 @@
 
 import copy
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 from paramreg.caffe2.errors import Caffe2AssertionError, Caffe2ValueError, require
@@ -26,19 +25,13 @@ class ParameterType:
     SPARSE = "sparse"
 
 
-@dataclass(slots=True)
-class _Common:
-    """What every model's view of one parameter agrees on."""
-
-    optimizer: Any = None
-    cloned_init_net: tuple[core.Net, core.BlobReference] | None = None
-    requests: list[tuple[str, tuple[Step, ...], Site, tuple[str, ...]]] = field(
-        default_factory=list
-    )
-
-
 class ParameterInfo:
     """A parameter's blob, shape, gradient, copies in other precisions, and optimizer."""
+
+    #: In another model's view of a parameter, the info that holds what all views agree on.
+    _origin: "ParameterInfo | None" = None
+    _optimizer: Any = None
+    _cloned_init_net: tuple[core.Net, core.BlobReference] | None = None
 
     def __init__(
         self,
@@ -60,7 +53,8 @@ class ParameterInfo:
         self.length = max(length, 1) if length else 1
         self.grad = grad
         self.blob_copy = blob_copy
-        self._common = _Common()
+        #: Per call of `create_param`: the name asked for, its redirections, the line, the tags.
+        self.requests: list[tuple[str, tuple[Step, ...], Site, tuple[str, ...]]] = []
 
     @property
     def size(self) -> int | None:
@@ -73,24 +67,19 @@ class ParameterInfo:
         return self.blob
 
     @property
-    def requests(self) -> list[tuple[str, tuple[Step, ...], Site, tuple[str, ...]]]:
-        """Per call of `create_param`: the name asked for, its redirections, the line, the tags."""
-        return self._common.requests
-
-    @property
     def optimizer(self) -> Any:
         """The optimizer that overrides the model's for this parameter. It can be set once."""
-        return self._common.optimizer
+        return (self._origin or self)._optimizer
 
     @optimizer.setter
     def optimizer(self, value: Any) -> None:
         require(self.optimizer is None, f"{self.name!r} already has an optimizer.")
-        self._common.optimizer = value
+        (self._origin or self)._optimizer = value
 
     def with_grad(self, grad: Any) -> "ParameterInfo":
         """The same parameter as another model sees it."""
         view = copy.copy(self)
-        view.grad = grad
+        view.grad, view._origin = grad, self._origin or self
         return view
 
     def grad_type(self) -> str | None:
@@ -102,14 +91,14 @@ class ParameterInfo:
 
     def cloned_init_net(self) -> tuple[core.Net, core.BlobReference]:
         """A net that initializes a copy of this parameter and nothing else, and that copy."""
-        if self._common.cloned_init_net is None:
+        if self._cloned_init_net is None:
             source = self.blob.Net()
             if source is None or not source.BlobIsDefined(self.blob):
                 raise Caffe2ValueError(f"No net initializes {self.name!r}, so none can be cloned.")
             name = f"param_{self.param_id}_{self.name}_init"
             net, outputs = source.ClonePartial(name, [], [self.blob])
-            self._common.cloned_init_net = net, outputs[0]
-        return self._common.cloned_init_net
+            self._cloned_init_net = net, outputs[0]
+        return self._cloned_init_net
 
     def __str__(self) -> str:
         return self.name

@@ -24,7 +24,7 @@ def _as_scope(path: str) -> str:
 def _prefixes(path: str) -> Iterator[str]:
     """The scopes that enclose `path`, longest first."""
     end = len(path)
-    while end > 0:
+    while end >= 0:
         end = path.rfind("/", 0, end)
         yield path[: end + 1]
 
