@@ -38,8 +38,8 @@ def compare(runtime, op, feeds):
         assert (found.shape, found.dtype) == (want.shape, want.dtype), told
         if want.dtype == object:
             assert [text.encode() for text in found.flat] == list(want.flat)
-        elif OPERATORS[op.type].is_random and not op.args.get("is_test"):
-            continue
+        elif OPERATORS[op.type].is_random and (op.type.endswith("Fill") or name == op.outputs[-1]):
+            continue  # Random numbers, or their key.
         elif want.dtype.kind != "f":
             np.testing.assert_array_equal(found, want, err_msg=told)
         else:

@@ -1,14 +1,14 @@
 """ONNX nodes as plain data, and the expressions that translators write them in."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from paramreg.errors import ShapeError
-from paramreg.graph import DType, Shape, TensorType
+from paramreg.graph import DType, Op, Shape, TensorType
 from paramreg.graph.types import BOOL, FLOAT32, INT64, is_float
 
 #: Translators write nodes of this opset. The IR version is the oldest that has it.
@@ -28,6 +28,30 @@ class Node(NamedTuple):
     inputs: tuple[int | None, ...]
     outputs: tuple[int, ...]
     attributes: dict[str, Any]
+
+    def with_nested(self) -> "list[Node]":
+        """The node, then those of its body if it has one."""
+        body = self.attributes["body"].nodes if "body" in self.attributes else ()
+        return [self, *(inner for node in body for inner in node.with_nested())]
+
+
+class Body(NamedTuple):
+    """The graph inside a node. It may read the values around it."""
+
+    nodes: list[Node]
+    inputs: "Sequence[Value]"
+    outputs: "Sequence[Value]"
+
+
+def needed(nodes: Sequence[Node], outputs: Iterable[int]) -> list[Node]:
+    """The nodes that `outputs` depend on. Translators make every output, read or not."""
+    read: set[int | None] = {*outputs}
+    kept = []
+    for node in reversed(nodes):
+        if read.intersection(node.outputs):
+            read.update(number for inner in node.with_nested() for number in inner.inputs)
+            kept.append(node)
+    return kept[::-1]
 
 
 def _binary(kind: str, *, swapped: bool = False) -> Callable[["Value", Any], "Value"]:
@@ -137,8 +161,8 @@ class Builder:
         self.made: list[Node] = []
         #: Per value: what to name it after.
         self.labels: list[str] = []
-        #: The blob and the output types of the operator that is being translated.
-        self.label = ""
+        #: The operator that is being translated, and the types of its outputs.
+        self.source = Op("", (), ("",))
         self.result_types: Sequence[TensorType] = ()
         self._constants: dict[object, Value] = {}
 
@@ -167,7 +191,7 @@ class Builder:
     ) -> list[Value]:
         """Add a node with an output for each of `dtypes`. `numbers` is the dtype of numbers."""
         reads = tuple([self._operand(given, numbers) for given in inputs])
-        results = [self.value(dtype, f"{self.label}/{kind}") for dtype in dtypes]
+        results = [self.value(dtype, f"{self.source.outputs[0]}/{kind}") for dtype in dtypes]
         stated = {name: value for name, value in attributes.items() if value is not None}
         self.made.append(Node(kind, reads, tuple([y.number for y in results]), stated))
         return results
@@ -188,6 +212,15 @@ class Builder:
             (made,) = self.nodes("Constant", [], [dtype], value=array)
             self._constants[key] = made.shaped(array.shape)
         return self._constants[key]
+
+    def body(self, inputs: Sequence[Value], compute: Callable[[], Sequence[Value]]) -> Body:
+        """The nodes that `compute` adds, as a graph from `inputs` to what it returns."""
+        around = self.made, self._constants, self.source
+        self.made, self._constants = [], {}
+        outputs = [y.Identity().shaped(y.shape) for y in compute()]
+        nodes = needed(self.made, [y.number for y in outputs])
+        self.made, self._constants, self.source = around
+        return Body(nodes, inputs, outputs)
 
     def vector(self, *parts: Value | int) -> Value:
         """Vectors and integers in a row."""

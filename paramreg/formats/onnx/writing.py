@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.formats.files import PathLike, replacing
-from paramreg.formats.onnx.builder import IR_VERSION, OPSET, Node
+from paramreg.formats.onnx.builder import IR_VERSION, OPSET, Body, Node
 from paramreg.formats.onnx.translation import Program
 from paramreg.graph import Array, DType, TensorType
 from paramreg.graph.types import STRING
@@ -80,11 +80,18 @@ def _checked_model(program: Program, parameters: Sequence[Parameter]) -> onnx.Mo
 def _node(node: Node, names: dict[int, str]) -> onnx.NodeProto:
     inputs = ["" if number is None else names[number] for number in node.inputs]
     outputs = [names[number] for number in node.outputs]
-    attributes = {name: _attribute(value) for name, value in node.attributes.items()}
+    attributes = {name: _attribute(value, names) for name, value in node.attributes.items()}
     return helper.make_node(node.kind, inputs, outputs, name=outputs[0], **attributes)
 
 
-def _attribute(value: Any) -> Any:
+def _attribute(value: Any, names: dict[int, str]) -> Any:
+    if isinstance(value, Body):
+        inputs, outputs = (
+            [_declaration(names[x.number], TensorType(x.shape, x.dtype)) for x in side]
+            for side in (value.inputs, value.outputs)
+        )
+        nodes = [_node(node, names) for node in value.nodes]
+        return helper.make_graph(nodes, "step", inputs, outputs)
     if isinstance(value, np.ndarray):
         tensor = TensorProto()
         _fill(tensor, value)

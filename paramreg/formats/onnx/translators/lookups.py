@@ -89,6 +89,13 @@ def _unsorted_segment_sum(g: Builder, op: Any, data: Value, ids: Value) -> Resul
     return _segment_sums(data, ids, _segment_count(op, ids))
 
 
+@translates("UnsortedSegmentMean")
+def _unsorted_segment_mean(g: Builder, op: Any, data: Value, ids: Value) -> Results:
+    segments, ones = _segment_count(op, ids), g.full(ids.dims(), 1, INT64).shaped(ids.shape)
+    sizes = _segment_sums(ones, ids, segments).unsqueeze(range(1, data.rank - ids.rank + 1))
+    return averaged(_segment_sums(data, ids, segments), sizes)
+
+
 @translates("SparseToDense")
 def _to_dense(g: Builder, op: Any, ids: Value, values: Value, *like: Value) -> Results:
     segments = like[0].dim(0) if like and not op.rows else _segment_count(op, ids)

@@ -98,7 +98,7 @@ def _logistic_loss(g: Builder, op: Any, logits: Value, targets: Value, *weights:
 @translates("MarginRankingCriterion")
 def _margin_ranking(g: Builder, op: Any, first: Value, second: Value, labels: Value) -> Results:
     lead = labels.flat().cast(first.dtype) * (first.flat() - second.flat())
-    return (op.margin - lead).Relu().reshape(first.dims())
+    return g.node("Sub", op.margin, lead).Relu().reshape(first.dims())
 
 
 @translates("CosineEmbeddingCriterion")
