@@ -11,38 +11,41 @@ from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.stepping import Update, blend, require_fraction
 
-_ROWS_AHEAD = 16
-_CACHE_LINE = 16
+_ROWS_AHEAD = 12
+_CACHE_LINE = 64
 
 
 @jit.loop
-def _adagrad_loop(factors: Any, ids: Any, grad: Any, param: Any, moment: Any) -> Any:
-    """Reading a batch of rows first lets their cache misses overlap; the sum keeps the reads."""
+def _adagrad_loop(factors: Any, ids: Any, grad: Any, param: Any, moment: Any) -> None:
+    """Scattered rows miss the cache, so it asks for the start of each some rows ahead."""
     lr, epsilon, decay, weight_decay = factors
-    width, touched = grad.shape[1], np.float32(0)
-    by_row = moment.shape[1] != width
-    for start in range(0, len(ids), _ROWS_AHEAD):
-        end = min(start + _ROWS_AHEAD, len(ids))
-        for j in range(0, min(width, 8 * _CACHE_LINE), _CACHE_LINE):
-            for i in range(start, end):
-                touched += param[ids[i], j] + moment[ids[i], 0 if by_row else j]
-        for i in range(start, end):
-            g, w, h = grad[i], param[ids[i]], moment[ids[i]]
-            if by_row:
-                squares = np.float32(0)
-                for j in range(width):
-                    slope = g[j] + weight_decay * w[j]
-                    squares += slope * slope
-                h[0] = decay * h[0] + squares / np.float32(width)
-                rate = lr / (np.sqrt(h[0]) + epsilon)
-                for j in range(width):
-                    w[j] += rate * (g[j] + weight_decay * w[j])
-            else:
-                for j in range(width):
-                    slope = g[j] + weight_decay * w[j] if weight_decay else g[j]
-                    h[j] = total = decay * h[j] + slope * slope
-                    w[j] += lr * slope / (np.sqrt(total) + epsilon)
-    return touched
+    row_bytes = param.strides[0]
+    for i in range(len(ids)):
+        ahead = ids[min(i + _ROWS_AHEAD, len(ids) - 1)] * row_bytes
+        for line in range(min(row_bytes // _CACHE_LINE, 8) + 1):
+            jit.prefetch(param.ctypes.data + ahead + line * _CACHE_LINE)
+            jit.prefetch(moment.ctypes.data + ahead + line * _CACHE_LINE)
+        g, w, h = grad[i], param[ids[i]], moment[ids[i]]
+        for j in range(len(g)):
+            weight = w[j]
+            slope = g[j] + weight_decay * weight
+            h[j] = total = decay * h[j] + slope * slope
+            w[j] = weight + lr * slope / (np.sqrt(total) + epsilon)
+
+
+@jit.loop
+def _row_wise_loop(factors: Any, ids: Any, grad: Any, param: Any, moment: Any) -> None:
+    lr, epsilon, decay, weight_decay = factors
+    for i in range(len(ids)):
+        g, w, h = grad[i], param[ids[i]], moment[ids[i]]
+        squares = np.float32(0)
+        for j in range(len(g)):
+            slope = g[j] + weight_decay * w[j]
+            squares += slope * slope
+        h[0] = decay * h[0] + squares / np.float32(len(g))
+        rate = lr / (np.sqrt(h[0]) + epsilon)
+        for j in range(len(g)):
+            w[j] += rate * (g[j] + weight_decay * w[j])
 
 
 class _Adagrad(Update):
@@ -72,7 +75,7 @@ class _Adagrad(Update):
         return rate, step
 
     def compiled_rule(self) -> Callable[..., Any] | None:
-        return _adagrad_loop
+        return _adagrad_loop if self.row_state is None else _row_wise_loop
 
 
 @register_op

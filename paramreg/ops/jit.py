@@ -25,6 +25,27 @@ def worthwhile(*arrays: Any) -> bool:
     )
 
 
+def prefetch(address: int) -> None:
+    """In a compiled loop, start loading the cache line at `address`. Any address is safe."""
+
+
+@functools.cache
+def _teach_prefetch() -> None:
+    from llvmlite import ir
+    from numba import extending, types
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(hint, [builder.inttoptr(args[0], pointer), flag(0), flag(3), flag(1)])
+        return context.get_dummy_value()
+
+    extensions: Any = extending
+    extensions.type_callable(prefetch)(lambda context: lambda address: types.none)
+    extensions.lower_builtin(prefetch, types.Integer)(emit)
+
+
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` with numba on its first call, and cache the result on disk.
 
@@ -36,6 +57,7 @@ def loop(function: Callable[..., Any]) -> Callable[..., Any]:
     def compiled() -> Any:
         import numba
 
+        _teach_prefetch()
         flags = {"contract", "reassoc", "nsz", "arcp"}  # Vectorizes, but keeps NaN and infinity.
         return numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=flags)(function)
 
