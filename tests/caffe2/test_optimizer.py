@@ -67,6 +67,14 @@ def test_clipping_reaches_the_optimizer_of_a_tag():
     assert after(model) == pytest.approx([1 - 0.1 * 3 / 5, 1 - 4 / 5])
 
 
+def test_a_multiplier_combines_with_clipping():
+    with UseOptimizer(sgd := optimizer.SgdOptimizer(1.0)):
+        model = two_ones()
+    sgd.add_lr_multiplier(model.param_init_net.ConstantFill([], "half", shape=[1], value=0.5))
+    optimizer.build_adam(model, 0.1, max_gradient_norm=1.0)
+    assert after(model) == pytest.approx([0.7, 0.6])
+
+
 def test_inner_uses_add_to_outer_ones():
     with UseOptimizer({"a": 1, "b": 2}), UseOptimizer({"b": 3}):
         assert [OptimizerContext.current().get_optimizer(tag) for tag in "ab"] == [1, 3]
@@ -134,14 +142,21 @@ def test_each_gradient_can_be_clipped_by_itself(clipping, expected):
     [
         (optimizer.build_sgd, {"base_learning_rate": -1}, "must not be negative"),
         (optimizer.build_sgd, {"max_gradient_norm": 0}, "must be positive"),
+        (optimizer.build_adam, {"rowWise": True, "max_gradient_norm": 1}, "has a dense one"),
         (optimizer.build_adagrad, {"parameters": ["x"]}, "no parameter 'x'"),
         (optimizer.build_adagrad, {"rowWise": True}, "has a dense one"),
         (optimizer.build_adam, {"use_smart_decay": True}, "'use_smart_decay' is out of scope"),
     ],
 )
-def test_a_refused_optimizer_adds_nothing(build, settings, message):
+@pytest.mark.parametrize("hand_out", [False, True])
+def test_a_refused_optimizer_adds_nothing(build, settings, message, hand_out):
     model = two_ones()
-    before = model.net.graph().ops, model.param_init_net.graph().ops
+    if hand_out:
+        model.Proto()
+    before = model.net.graph(), model.param_init_net.graph()
     with pytest.raises(ParamregError, match=message):
         build(model, **{"base_learning_rate": 0.1, **settings})
-    assert (model.net.graph().ops, model.param_init_net.graph().ops) == before
+    for net, graph in zip([model.net, model.param_init_net], before):
+        assert (net.graph().ops, net.graph().inputs) == (graph.ops, graph.inputs)
+    optimizer.build_sgd(model, 0.1)
+    assert after(model) == pytest.approx([0.7, 0.6])

@@ -2,6 +2,8 @@
 
 import copy
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -126,6 +128,17 @@ class Optimizer:
     def add_lr_multiplier(self, lr_multiplier: Any) -> None:
         """Multiply the learning rate by this blob, in the updates that are added from now on."""
         self._lr_multiplier = lr_multiplier
+
+    @contextmanager
+    def multiplied(self, net: core.Net, factor: Any) -> Iterator[None]:
+        """Within the block, the learning rate is also multiplied by `factor`, a blob or None."""
+        own = self._lr_multiplier
+        if factor is not None:
+            self._lr_multiplier = factor if own is None else net.Mul([own, factor], broadcast=1)
+        try:
+            yield
+        finally:
+            self._lr_multiplier = own
 
     def _add_local_lr_multiplier(self, local_lr_multiplier: Any, is_gpu_blob: bool = False) -> None:
         self._local_lr_multiplier = local_lr_multiplier

@@ -63,6 +63,23 @@ def _norm_ratio(model: Any, params: Sequence[ParameterInfo], limit: float) -> An
         return net.Div([most, net.Max([norm, most], "max_norm")], "norm_ratio")
 
 
+def _multiplier(
+    model: Any, params: Sequence[ParameterInfo], max_norm: float | None, injects: bool
+) -> Any:
+    """The factor on every learning rate, or None."""
+    ratio = None
+    if max_norm is not None and params:
+        if not max_norm > 0:
+            raise Caffe2ValueError(f"max_gradient_norm must be positive, not {max_norm}.")
+        ratio = _norm_ratio(model, params, max_norm)
+    if not injects:
+        return ratio
+    injected = constant(model.param_init_net, _INJECTION, 1)
+    if ratio is None:
+        return injected
+    return model.net.Mul([ratio, injected], "lr_multiplier", broadcast=1)
+
+
 def _selected(model: Any, parameters: Iterable[Any] | None) -> list[ParameterInfo]:
     infos: list[ParameterInfo] = list(model.GetOptimizationParamInfo())
     if parameters is None:
@@ -90,25 +107,17 @@ def _build(
         weights = set(map(str, model.weights))
         params = [info for info in params if info.name in weights]
 
-    multiplier = None
-    if max_gradient_norm is not None and params:
-        if not max_gradient_norm > 0:
-            raise Caffe2ValueError(f"max_gradient_norm must be positive, not {max_gradient_norm}.")
-        multiplier = _norm_ratio(model, params, max_gradient_norm)
-    if allow_lr_injection:
-        injected = constant(model.param_init_net, _INJECTION, 1)
-        if multiplier is not None:
-            injected = model.net.Mul([multiplier, injected], "lr_multiplier", broadcast=1)
-        multiplier = injected
-
     devices = _get_param_to_device(model)
     default = scope.CurrentDeviceScope() or caffe2_pb2.DeviceOption()
-    for info in params:
-        chosen = info.optimizer if use_param_info_optim and info.optimizer else optimizer
-        if multiplier is not None:
-            chosen.add_lr_multiplier(multiplier)
-        with core.DeviceScope(get_param_device(info.name, info.grad, devices, default)):
-            chosen(model.net, model.param_init_net, info)
+    with model.net.all_or_nothing(), model.param_init_net.all_or_nothing():
+        multiplier = _multiplier(model, params, max_gradient_norm, allow_lr_injection)
+        optimizer.add_lr_multiplier(multiplier)
+        for info in params:
+            chosen = info.optimizer if use_param_info_optim and info.optimizer else optimizer
+            device = get_param_device(info.name, info.grad, devices, default)
+            factor = None if chosen is optimizer else multiplier
+            with core.DeviceScope(device), chosen.multiplied(model.net, factor):
+                chosen(model.net, model.param_init_net, info)
     return optimizer
 
 
