@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from paramreg.errors import FormatError, ParamregError
-from paramreg.graph import Array, Graph, Versions, fresh_name
+from paramreg.graph import Array, Graph, Op, Versions, fresh_name
+from paramreg.ops import OPERATORS, Operator
 from paramreg.ops.context import Environment
 from paramreg.passes.gradients import Request, differentiate
 from paramreg.proto import schema
@@ -29,6 +30,16 @@ def _parsed(text: Any) -> Graph:
         return graph_from_proto(text_format.Parse(text, schema.NetDef(), allow_unknown_field=True))
     except (text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"'step_net' is not a net in text form: {error}") from None
+
+
+def role_of(op: Op, position: int) -> str:
+    """The role of a node's input. A recurrent node's inputs have theirs in its step net."""
+    uses = [(op, position)]
+    if "step_net" in op.args:
+        name, inner = op.inputs[position], as_graph(op.args["step_net"]).ops
+        uses = [(node, node.inputs.index(name)) for node in inner if name in node.inputs]
+    roles = (OPERATORS.get(node.type, Operator).role(place) for node, place in uses)
+    return next(filter(None, roles), "")
 
 
 class StepNet:

@@ -93,9 +93,9 @@ def test_rules_stay_in_their_thread():
 
 @pytest.mark.parametrize(("source", "hint"), [("rigth", "'right'"), ("right/fc", "scopes only")])
 def test_an_unused_rule_warns(source, hint):
-    with pytest.warns(UnusedSharingWarning, match=hint), ParameterSharing({source: "left"}):
-        with core.NameScope("right"):
-            brew.fc(ModelHelper(), "x", "fc", 2, 2)
+    warns = pytest.warns(UnusedSharingWarning, match=hint)
+    with warns, ParameterSharing({source: "left"}), core.NameScope("right"):
+        brew.fc(ModelHelper(), "x", "fc", 2, 2)
 
 
 def test_shapes_and_tags_may_be_tuples():

@@ -97,6 +97,15 @@ def test_caffe2_nets_run(kind, options, as_text, caffe2):
     assert_same({name: workspace.FetchBlob(name + "_grad") for name in gradients}, gradients)
 
 
+def test_a_loaded_lstm_has_its_tags(caffe2, tmp_path):
+    *_, (init, forward, _) = caffe2(train_step, "caffe2", "LSTM", {})
+    (tmp_path / "init_net.pb").write_bytes(init)
+    (tmp_path / "predict_net.pb").write_bytes(forward)
+    model, _ = pr.load_nets(tmp_path)
+    assert [info.name for info in model.params(tags="BIAS")] == ["s/rnn/i2h_b", "s/rnn/gates_t_b"]
+    assert set(model.inputs) == {"s/x", "s/h", "s/c", "s/lengths"}
+
+
 def used(net, feeds):
     return {name: value for name, value in feeds.items() if name in net.external_input}
 

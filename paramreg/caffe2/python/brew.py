@@ -25,7 +25,6 @@ from paramreg.caffe2.python.helpers.arg_scope import arg_scope, get_current_scop
 from paramreg.caffe2.python.helpers.common import Helper
 from paramreg.caffe2.python.model_helper import ModelHelper
 from paramreg.errors import ParamregError, blame, call_site, did_you_mean
-from paramreg.graph.nodes import NO_ARGS
 
 _BUILT_IN = {
     algebra: "arg_min batch_mat_mul mat_mul reduce_sum sub sum transpose",
@@ -82,10 +81,13 @@ def _with_defaults(helper: Helper) -> Helper:
         defaults = model.arg_scope
         if not takes_any:
             defaults = {key: value for key, value in defaults.items() if key in declared}
-        defaults = {**defaults, **get_current_scope().get(name, NO_ARGS)}
-        for given in defaults.keys() & positional[: len(args)]:
-            del defaults[given]
-        defaults.update(kwargs)
+        if scoped := get_current_scope().get(name):
+            defaults = {**defaults, **scoped}
+        given = positional[: len(args)]
+        if not defaults.keys().isdisjoint(given):
+            defaults = {key: value for key, value in defaults.items() if key not in given}
+        if kwargs:
+            defaults = {**defaults, **kwargs}
         if not is_built_in:
             return helper(*args, **defaults)
         with blame(call_site()):  # Finds the caller's line once for all that the helper adds.
@@ -116,3 +118,4 @@ def __dir__() -> list[str]:
 for _module, _names in _BUILT_IN.items():
     for _name in _names.split():
         Register(getattr(_module, _name))
+globals().update(_registry)  # A module's own attributes are much quicker than its `__getattr__`.
