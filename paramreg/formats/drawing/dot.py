@@ -121,7 +121,8 @@ class _Picture:
         reads = tuple(
             name if name in self.shared else self.parameters.get(name) for name in op.inputs
         )
-        return op.type, reads, tuple(re.sub(r"\d+", "0", part) for part in scope)
+        results = tuple(map(self.net.types.get, op.outputs))
+        return op.type, reads, results, tuple(re.sub(r"\d+", "0", part) for part in scope)
 
     def lines(self) -> Iterator[str]:
         for index, times in Counter(self.twins.values()).items():

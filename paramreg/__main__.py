@@ -1,0 +1,6 @@
+"""`python -m paramreg`."""
+
+from paramreg.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,239 @@
+"""The commands. Each opens its files, calls one module and prints the result."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Exit, Option, Typer
+
+from paramreg import save_nets
+from paramreg.cli import arrays, checks, comparison, conversion, inspection, terminal
+from paramreg.cli.options import (
+    AllowFiles,
+    Fetch,
+    Json,
+    MaxMemory,
+    NoVerify,
+    Predict,
+    Shapes,
+    Source,
+    Weights,
+    parse_shapes,
+)
+from paramreg.cli.sources import Loaded, Opener
+from paramreg.errors import ParamregError
+from paramreg.formats.discovery import LostWeights
+from paramreg.formats.drawing import save_drawing, to_dot
+from paramreg.formats.yaml.schema import describe
+
+app = Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit codes: 0 if all is well, 1 with findings or differences, 2 on an error.",
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        terminal.say([f"paramreg {version('paramreg')}"])
+        raise Exit
+
+
+@app.callback()
+def _paramreg(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Build, inspect, run, convert, check, compare and draw models that share parameters."""
+
+
+@app.command()
+def build(
+    source: Source,
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the two nets.")],
+    predict: Predict = None,
+    text: Annotated[bool, Option("--text", help="Write text nets, which can be edited.")] = False,
+    allow_files: AllowFiles = False,
+    no_verify: NoVerify = False,
+    max_memory: MaxMemory = None,
+) -> None:
+    """Write the init net, with the initializers, and the predict net."""
+    model = Opener(allow_files, no_verify, max_memory).model(source, predict).model
+    with terminal.working(f"Writing {output}"):
+        written = save_nets(output, model, outputs=model.outputs, text=text)
+    terminal.say(f"Wrote {path}" for path in written)
+
+
+@app.command()
+def inspect(
+    source: Source,
+    predict: Predict = None,
+    explain: Annotated[
+        str | None, Option(metavar="NAME", help="Tell which lines and rules made one parameter.")
+    ] = None,
+    shapes: Shapes = None,
+    as_json: Json = False,
+    allow_files: AllowFiles = False,
+    no_verify: NoVerify = False,
+    max_memory: MaxMemory = None,
+) -> None:
+    """List the parameters, ties, inputs, outputs and operators of a model or a checkpoint."""
+    opener = Opener(allow_files, no_verify, max_memory)
+    opened = opener.either(source, predict, parse_shapes(shapes))
+    facts = (
+        inspection.report(opened) if explain is None else inspection.explanation(opened, explain)
+    )
+    if as_json:
+        terminal.say_json(facts)
+    else:
+        terminal.say(inspection.as_lines(facts) if explain is None else facts["explanation"])
+
+
+@app.command()
+def run(
+    source: Source,
+    predict: Predict = None,
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            "-i",
+            metavar="NAME=FILE",
+            help="An .npy file for one input; a lone input needs no name. Or just an .npz file.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save the outputs in an .npz or .npy file.")
+    ] = None,
+    fetch: Fetch = None,
+    weights: Weights = None,
+    as_json: Json = False,
+    allow_files: AllowFiles = False,
+    no_verify: NoVerify = False,
+    max_memory: MaxMemory = None,
+) -> None:
+    """Feed a model in test mode, and print or save its outputs."""
+    loaded = Opener(allow_files, no_verify, max_memory).model(source, predict)
+    names = fetch or loaded.model.outputs
+    net = loaded.model.predict_net(names)
+    if output is not None:
+        arrays.require_place(output, names)
+    feeds = arrays.read_feeds(inputs or [], loaded.model.inputs)
+    with terminal.working(f"Running {source}"):
+        results = loaded.workspace(weights).run(net, feeds, names)
+    if output is not None:
+        arrays.save(output, results)
+    if as_json:
+        terminal.say_json(arrays.as_json(results, with_values=output is None))
+    else:
+        terminal.say(arrays.as_lines(results, with_values=output is None))
+
+
+@app.command()
+def convert(
+    source: Source,
+    output: Annotated[
+        Path,
+        Option("--output", "-o", help="An .onnx, .safetensors, .npz or .minidb file, or a folder."),
+    ],
+    predict: Predict = None,
+    to: Annotated[
+        conversion.Format | None, Option(help="The format; nets and text fill a folder.")
+    ] = None,
+    weights: Weights = None,
+    shapes: Shapes = None,
+    fetch: Fetch = None,
+    allow_files: AllowFiles = False,
+    no_verify: NoVerify = False,
+    max_memory: MaxMemory = None,
+) -> None:
+    """Write a model or a checkpoint, with its values, in another format."""
+    to, given = to or conversion.format_of(output), parse_shapes(shapes)
+    opened = Opener(allow_files, no_verify, max_memory).either(source, predict, given)
+    with terminal.working(f"Writing {output}"):
+        if isinstance(opened, Loaded):
+            opened.workspace(weights)
+            written = conversion.write_model(
+                output, to, opened, fetch or opened.model.outputs, given
+            )
+        elif weights or fetch or given:
+            raise ParamregError(
+                f"{source} is a checkpoint. --weights, --fetch and --input need a model."
+            )
+        else:
+            written = conversion.write_checkpoint(output, to, opened)
+    terminal.say(f"Wrote {path}" for path in written)
+
+
+@app.command()
+def check(
+    source: Source,
+    predict: Predict = None,
+    as_json: Json = False,
+    allow_files: AllowFiles = False,
+    no_verify: NoVerify = False,
+    max_memory: MaxMemory = None,
+) -> None:
+    """Find lost, non-finite, unused, duplicated or wrongly tied weights. Takes checkpoints too."""
+    try:
+        found = checks.findings(Opener(allow_files, no_verify, max_memory).either(source, predict))
+    except LostWeights as error:
+        found = [checks.lost(error.names)]
+    if as_json:
+        wasted = sum(finding.wasted_bytes for finding in found)
+        terminal.say_json({"findings": [item._asdict() for item in found], "wasted_bytes": wasted})
+    else:
+        terminal.say(checks.as_lines(found))
+    raise Exit(1 if found else 0)
+
+
+@app.command()
+def diff(
+    paths: Annotated[
+        list[Path],
+        Argument(metavar="A B", help="Two checkpoints or models, or two init and predict nets."),
+    ],
+    as_json: Json = False,
+    allow_files: AllowFiles = False,
+    no_verify: NoVerify = False,
+    max_memory: MaxMemory = None,
+) -> None:
+    """Tell what changed between two checkpoints or models, ties included."""
+    if len(paths) not in (2, 4):
+        raise BadParameter("Give two paths, or four for two pairs of nets.")
+    opener = Opener(allow_files, no_verify, max_memory)
+    pairs = zip(paths, (None, None)) if len(paths) == 2 else zip(paths[::2], paths[1::2])
+    found = comparison.changes(*(opener.either(*pair) for pair in pairs))
+    if as_json:
+        terminal.say_json({"differences": [change._asdict() for change in found]})
+    else:
+        terminal.say(comparison.as_lines(found))
+    raise Exit(1 if found else 0)
+
+
+@app.command()
+def draw(
+    source: Source,
+    output: Annotated[Path, Option("--output", "-o", help="A .dot, .svg, .png or .pdf file.")],
+    predict: Predict = None,
+    fold: Annotated[bool, Option(help="Draw repeated steps once, and no constants.")] = True,
+    shapes: Shapes = None,
+    allow_files: AllowFiles = False,
+    no_verify: NoVerify = False,
+    max_memory: MaxMemory = None,
+) -> None:
+    """Draw a model, with scopes as boxes and shared parameters in colour."""
+    opener = Opener(allow_files, no_verify, max_memory)
+    model = opener.model(source, predict, parse_shapes(shapes)).model
+    with terminal.working(f"Drawing {output}"):
+        save_drawing(output, to_dot(model.net, model.outputs, folded=fold))
+    terminal.say([f"Wrote {output}"])
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of YAML models, for editors."""
+    terminal.say_json(describe())

@@ -1,0 +1,130 @@
+"""`paramreg inspect`: what a model or a checkpoint holds. No tensor is made or read."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from paramreg.cli.sources import Loaded
+from paramreg.cli.terminal import columns, counted
+from paramreg.errors import UnknownNameError, did_you_mean
+from paramreg.formats.checkpoint import Checkpoint
+from paramreg.graph import DType, Shape, TensorType
+from paramreg.graph.types import human_bytes
+from paramreg.model import ModelHelper
+
+Report = dict[str, Any]
+_ALIASES_SHOWN = 3
+
+
+def report(source: Loaded | Checkpoint) -> Report:
+    """The facts, as JSON has them."""
+    return _of_model(source.model) if isinstance(source, Loaded) else _of_checkpoint(source)
+
+
+def _of_model(model: ModelHelper) -> Report:
+    declared = [model.registry[info.name] for info in model.params()]
+    parameters = [_parameter(p.names, p.shape, p.dtype, p.tags) for p in declared]
+    return {
+        "kind": "model",
+        "name": model.name,
+        "inputs": [_blob(name, kind) for name, kind in model.net.input_types.items()],
+        "outputs": [_blob(name, model.net.type_of(name)) for name in model.outputs],
+        "operators": dict(Counter(op.type for op in model.net.ops).most_common()),
+        **_totals(parameters, sum(p.nbytes * p.spared_copies for p in declared)),
+    }
+
+
+def _of_checkpoint(file: Checkpoint) -> Report:
+    def entry(names: Sequence[str]) -> Report:
+        shape, dtype, _ = file.tensors[names[0]]
+        return _parameter(names, shape, dtype, file.table.tags.get(names[0], ()))
+
+    parameters = list(map(entry, file.names().values()))
+    saved = sum(p["bytes"] for p in parameters for name in p["aliases"] if name not in file.tensors)
+    return {
+        "kind": "checkpoint",
+        "name": file.path.name,
+        "state": [entry([name]) for name in file.table.state if name in file.tensors],
+        **_totals(parameters, saved),
+    }
+
+
+def _blob(name: str, kind: TensorType) -> Report:
+    return {
+        "name": name,
+        "shape": kind.shape,
+        "dtype": None if kind.dtype is None else kind.dtype.name,
+    }
+
+
+def _parameter(names: Sequence[str], shape: Shape, dtype: DType, tags: Iterable[str]) -> Report:
+    size = math.prod(dim or 0 for dim in shape)
+    sizes = {"size": size, "bytes": size * dtype.itemsize}
+    return (
+        _blob(names[0], TensorType(shape, dtype))
+        | sizes
+        | {"tags": sorted(tags), "aliases": names[1:]}
+    )
+
+
+def _totals(parameters: list[Report], saved: int) -> Report:
+    return {
+        "parameters": parameters,
+        "size": sum(parameter["size"] for parameter in parameters),
+        "bytes": sum(parameter["bytes"] for parameter in parameters),
+        "bytes_saved_by_sharing": saved,
+    }
+
+
+def as_lines(facts: Report) -> Iterator[str]:
+    """A report for a terminal."""
+    yield f"{facts['name'] or 'unnamed'} ({facts['kind']})"
+    for part in ("inputs", "outputs"):
+        if facts.get(part):
+            yield f"{part}:"
+            yield from columns((blob["name"], *_type_cells(blob)) for blob in facts[part])
+    if facts["parameters"]:
+        yield "parameters:"
+        headings = ("name", "shape", "dtype", "bytes", "tags", "aliases")
+        yield from columns([headings, *map(_row, facts["parameters"])])
+    if operators := facts.get("operators"):
+        kinds = ", ".join(f"{count} {kind}" for kind, count in operators.items())
+        yield f"{counted(sum(operators.values()), 'operator')}: {kinds}"
+    if state := facts.get("state"):
+        nbytes = human_bytes(sum(tensor["bytes"] for tensor in state))
+        yield f"{counted(len(state), 'tensor')} of training state, {nbytes}"
+    saved = facts["bytes_saved_by_sharing"]
+    yield (
+        f"{counted(len(facts['parameters']), 'parameter')}, {counted(facts['size'], 'value')}, "
+        f"{human_bytes(facts['bytes'])}"
+        + (f"; sharing saves {human_bytes(saved)}" if saved else "")
+    )
+
+
+def _type_cells(blob: Report) -> tuple[str, str]:
+    return "any shape" if blob["shape"] is None else str(blob["shape"]), blob["dtype"] or ""
+
+
+def _row(parameter: Report) -> tuple[str, ...]:
+    aliases = list(parameter["aliases"])
+    if len(aliases) > _ALIASES_SHOWN:
+        aliases[_ALIASES_SHOWN - 1 :] = [f"and {len(aliases) - _ALIASES_SHOWN + 1} more"]
+    notes = (human_bytes(parameter["bytes"]), ", ".join(parameter["tags"]), ", ".join(aliases))
+    return (parameter["name"], *_type_cells(parameter), *notes)
+
+
+def explanation(source: Loaded | Checkpoint, name: str) -> Report:
+    """One parameter by any of its names, with the lines that tell how it came to be."""
+    parameters = report(source)["parameters"]
+    by_name = {known: p for p in parameters for known in (p["name"], *p["aliases"])}
+    if name not in by_name:
+        hint = did_you_mean(name, by_name)
+        raise UnknownNameError(f"{source.path} has no parameter {name!r}.{hint}")
+    found: Report = by_name[name]
+    if isinstance(source, Loaded):
+        lines = source.model.registry.explain(name).split("\n")
+    else:
+        facts = ", ".join([f"{found['dtype']} {found['shape']}", *found["tags"]])
+        lines = [f"{found['name']}: {facts}", *(f"  also named {a}" for a in found["aliases"])]
+    return found | {"explanation": lines}
