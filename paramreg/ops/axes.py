@@ -150,7 +150,7 @@ class _Tiling(KeepsDType):
         if len(given) == 2:
             return Tensor((None,) * x.rank, x.dtype)
         require(self.tiles > 0, f"tiles must be positive, not {self.tiles}")
-        axis = canonical_axis(self.axis, x.rank)
+        axis = canonical_axis(self.default_axis(given), x.rank)
         shape: list[Dim] = list(x.shape)
         dim = shape[axis]
         shape[axis] = None if given or dim is None else self.resized(dim)
@@ -160,7 +160,12 @@ class _Tiling(KeepsDType):
         """`tiles` and `axis`, from the inputs that give them or else from the arguments."""
         tiles = given[0].item() if given else self.tiles
         require(tiles > 0, f"tiles must be positive, not {tiles}")
-        return tiles, canonical_axis(given[1].item() if len(given) > 1 else self.axis, x.ndim)
+        axis = given[1].item() if len(given) > 1 else self.default_axis(given)
+        return tiles, canonical_axis(axis, x.ndim)
+
+    def default_axis(self, given: Sequence[Array | Tensor]) -> int:
+        """Caffe2 takes axis 0 when the input `tiles` is int64, and published nets rely on it."""
+        return 0 if given and given[0].dtype == INT64 else self.axis
 
 
 @register_op
@@ -185,6 +190,7 @@ class Tile(_Tiling):
         x, tiles = draw.floats(*draw.shape(3)), np.array([draw.dim()], "int32")
         yield case(x, tiles=draw.dim(1, 3), axis=draw.dim(-1, 2))
         yield case(x, tiles, axis=1)
+        yield case(x, tiles.astype(INT64), axis=1, caffe2="values")
         yield case(x, tiles, draw.ints(3, 1))
 
 

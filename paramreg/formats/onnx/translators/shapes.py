@@ -105,7 +105,7 @@ def _expand(g: Builder, op: Any, x: Value, shape: Value) -> Results:
 def _tile(g: Builder, op: Any, x: Value, *given: Value) -> Results:
     if not given:
         return x.Tile([op.tiles if axis == op.axis % x.rank else 1 for axis in range(x.rank)])
-    tiles, axis = [*given, g.vector(op.axis)][:2]
+    tiles, axis = [*given, g.vector(op.default_axis(given))][:2]
     chosen = axis.scalar().cast(INT64).Mod(x.rank).Equal(list(range(x.rank)))
     return x.Tile(chosen.where(tiles.scalar().cast(INT64), 1))
 
