@@ -1,6 +1,6 @@
 """A Caffe2-style parameter registry in which a tie, once declared, holds everywhere."""
 
-from paramreg import init, layers, optim, visit
+from paramreg import distributed, init, layers, optim, visit
 from paramreg.errors import (
     FormatError,
     ParamregError,
@@ -38,6 +38,7 @@ __all__ = [
     "SharingError",
     "UnusedSharingWarning",
     "Workspace",
+    "distributed",
     "export_onnx",
     "init",
     "layers",

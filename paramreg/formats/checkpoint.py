@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from paramreg.errors import FormatError, UnknownNameError, did_you_mean, listing
-from paramreg.formats import files, minidb, npz_file, pickles, safetensors_file
+from paramreg.formats import files, minidb, npz_file, pickles, safetensors_file, sharded
 from paramreg.formats.files import PathLike
 from paramreg.formats.stored import Stored, Table
 from paramreg.graph import Array
@@ -89,6 +89,8 @@ def _read(path: Path) -> tuple[dict[str, Stored], Table]:
                 index = json.loads(data[:])
             except (ValueError, RecursionError) as error:
                 raise FormatError(f"It is not valid JSON: {error}.") from None
+            if sharded.INDEX_KEY in index:
+                return sharded.read(path, index)
             return safetensors_file.read_shards(path, index.get("weight_map"))
         for module, fits in ((minidb, minidb.is_minidb), (pickles, pickles.is_pickle)):
             if fits(data):

@@ -6,16 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramreg.errors import FormatError, ParamregError, ShapeError, SharingError, did_you_mean, warn
+from paramreg.formats import sharded
 from paramreg.formats.checkpoint import Checkpoint
 from paramreg.formats.files import PathLike
 from paramreg.formats.saving import Rename, following, renamer
+from paramreg.formats.stored import Stored
 from paramreg.graph import Array, DType, TensorType
 from paramreg.graph.types import FLOAT32, is_float
-from paramreg.params import Parameter, Role
+from paramreg.params import Parameter, Registry, Role
 from paramreg.runtime import Workspace
 
 Transform = Callable[[str, Array], Any] | None
 _SHOWN = 6
+#: The state in which sparse gradients wait for a step. A rank takes the rows that it owns.
+_PILES = ("accumulated_indices", "accumulated_values")
 
 
 class _BrokenTie(SharingError, FormatError):
@@ -89,7 +93,7 @@ def load_checkpoint(
         advice = "Pass rename= to match names, or strict=False to load the rest."
         _refuse(FormatError, file, "has other names than the model", problems, more, advice)
 
-    state = _state(file, offers, transform)
+    state = _state(file, registry, offers, transform)
     known = {name: value for name, value in state.items() if name in registry.blobs}
     _refuse(
         _Misfit,
@@ -163,20 +167,27 @@ def _value(
 def _read(
     file: Checkpoint, stored: str, name: str, parameter: Parameter | None, transform: Transform
 ) -> Array:
-    value = file.tensors[stored].load()
+    """A tensor of the file, or this rank's rows of it if it is for a sharded `parameter`."""
+    tensor = file.tensors[stored]
     if transform is not None:
-        changed = transform(name, value)
+        changed = transform(name, tensor.load())
         if changed is None:
             raise ParamregError(f"transform gave None for {name!r}. It must return an array.")
         # The caller may keep what it returned, so only a read-only result is used as it is.
         value = np.array(changed) if np.asarray(changed).flags.writeable else np.asarray(changed)
-    if parameter is not None and parameter.shard is not None and value.shape == parameter.shape:
-        return value[parameter.shard.start : parameter.shard.stop]
-    return value
+        tensor = Stored.of(value)
+    if parameter is None or parameter.shard is None:
+        return tensor.load()
+    if tensor.shape[:1] != parameter.shape[:1]:
+        raise _Misfit(
+            f"{file.path} does not fit the model: {parameter.name!r} is {parameter.type}, but "
+            f"the file's {stored!r} has the shape {tensor.shape}."
+        )
+    return sharded.rows_of(tensor, parameter.shard)
 
 
 def _state(
-    file: Checkpoint, offers: Mapping[str, list[_Offer]], transform: Transform
+    file: Checkpoint, registry: Registry, offers: Mapping[str, list[_Offer]], transform: Transform
 ) -> dict[str, Array]:
     """The file's masters and training state, under the names that the model would give them."""
     heirs: dict[str, list[str]] = {}
@@ -193,14 +204,19 @@ def _state(
             state[stored] = file.tensors[stored].load()
         for heir in heirs.get(owner or "", ()):
             is_alike = file.tensors[stored].shape == file.tensors[owner or ""].shape
-            name = offers[heir][0].model_name
+            name, table = offers[heir][0].model_name, registry[heir]
+            prefix, _, slot = stored.rpartition("/")
+            ids = file.tensors.get(f"{prefix}/accumulated_indices") if slot in _PILES else None
+            by_row = file.tensors[stored].shape[:1] == table.shape[:1] and slot != "step"
             value = _read(
                 file,
                 stored,
                 name,
-                None,
+                table if by_row and ids is None else None,
                 transform if is_alike and stored.endswith("_fp32") else None,
             )
+            if table.shard is not None and ids is not None and ids.shape == value.shape[:1]:
+                value = value[(table.shard.start <= ids.load()) & (ids.load() < table.shard.stop)]
             state[following(stored, owner or "", heir)] = value
     return state
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from paramreg.errors import FormatError, ParamregError
-from paramreg.formats import minidb, npz_file, safetensors_file
+from paramreg.formats import minidb, npz_file, safetensors_file, sharded
 from paramreg.formats.files import PathLike
 from paramreg.formats.stored import Stored, Table
 from paramreg.params import Parameter, Role
@@ -49,18 +49,29 @@ def save_checkpoint(
     state, masters and the random state, with which a resumed run is bit-equal to an unbroken one.
     `expand_aliases` stores a copy under every name, for readers that know no aliases. `rename` is
     a mapping or a function, applied to every name; `None` from it drops that name.
+
+    In a distributed job every rank calls it, and writes its own rows of sharded tables.
     """
     tensors, table = contents(ws, expand_aliases, rename, state)
-    for parameter in ws.registry.blobs.values():
-        if parameter.shard is not None:
-            raise ParamregError(
-                f"{parameter.name!r} is split over ranks. Use distributed.save_checkpoint."
-            )
-    suffix = Path(path).suffix.lower()
-    if suffix == ".minidb":
-        minidb.write_tensors(path, ((name, stored.load()) for name, stored in tensors.items()))
+    job, suffix = ws.registry.job, Path(path).suffix.lower()
+    split = [name for name, stored in tensors.items() if isinstance(stored, sharded.Part)]
+    if split and suffix in (".minidb", ".npz"):
+        raise FormatError(f"{split[0]!r} is split over ranks, so it cannot be saved as {suffix}.")
+
+    def write_whole() -> None:
+        if job.rank:
+            return
+        if suffix == ".minidb":
+            minidb.write_tensors(path, ((name, stored.load()) for name, stored in tensors.items()))
+        else:
+            (npz_file if suffix == ".npz" else safetensors_file).write(path, tensors, table)
+        sharded.remove_parts(path)
+
+    if split:
+        sharded.write(path, tensors, table, job)
     else:
-        (npz_file if suffix == ".npz" else safetensors_file).write(path, tensors, table)
+        job.together(f"saving {path}", lambda: None)  # No rank may still be about to load it.
+        job.together(f"saving {path}", write_whole)
 
 
 def contents(
@@ -108,4 +119,7 @@ def _stored(ws: Workspace, parameter: Parameter) -> Stored:
     load = functools.partial(ws.peek, parameter.name)
     shape = parameter.held().shape
     fixed = tuple(dim for dim in shape if dim is not None)
-    return Stored(fixed if fixed == shape else load().shape, parameter.dtype, load)
+    # Rows that pile up between steps stay with the rank that owns them.
+    source = ws.registry[parameter.owner] if parameter.owner and None in shape else parameter
+    kind = Stored if source.shard is None else sharded.Part
+    return kind(fixed if fixed == shape else load().shape, parameter.dtype, load)

@@ -47,6 +47,10 @@ class Emitter:
             if name not in self._taken:
                 return name
 
+    def is_taken(self, name: str) -> bool:
+        """Whether the operators before these write a blob."""
+        return name in self._taken
+
     def add(
         self, kind: str, inputs: Sequence[str], outputs: int | Sequence[str] = 1, /, **args: Any
     ) -> Any:

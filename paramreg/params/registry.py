@@ -9,6 +9,7 @@ from paramreg.errors import ParamregError, SharingError, Site, UnknownNameError,
 from paramreg.graph import fresh_name
 from paramreg.graph.types import FLOAT32
 from paramreg.params import agreement
+from paramreg.params.job import Job
 from paramreg.params.parameter import Parameter, Request, Role
 
 
@@ -18,6 +19,8 @@ class TieChange(NamedTuple):
     #: The blob that is gone, after a tie; or the new one and its source, after an untie.
     name: str
     split_from: str | None = None
+    #: If the blob stays, but is now split over ranks: the rows that this one keeps.
+    rows: range | None = None
 
 
 class Registry(Mapping[str, Parameter]):
@@ -42,8 +45,8 @@ class Registry(Mapping[str, Parameter]):
         self.differentiated: set[str] = set()
         #: The names that optimizers keep their state under.
         self.optimizers: set[str] = set()
-        #: This process's number among those that train together; it keys their dropout masks.
-        self.rank = 0
+        #: The processes that train it together.
+        self.job = Job()
         self._canonical: dict[str, str] = {}
         self._ids: dict[str, int] = {}
         self._requests: dict[str, list[Request]] = {}

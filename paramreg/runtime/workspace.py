@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from paramreg.errors import ParamregError, ShapeError, UnknownNameError, did_you_mean, listing
-from paramreg.graph import Array, Graph, TensorType
+from paramreg.graph import Array, Graph, TensorType, Versions
 from paramreg.graph.types import FLOAT16, FLOAT32, FLOAT64, convert
 from paramreg.init import External
 from paramreg.model import ModelHelper, Net
@@ -188,8 +188,15 @@ class Workspace:
         Only what those need is computed, so other inputs need not be fed. Later runs do not
         change the results.
         """
-        self._store.require_whole()
         self._accept(net)
+        try:
+            return self._run(net, feeds, fetch)
+        except ParamregError as error:
+            self._registry.job.withdraw(net.graph(), self._registry.blobs, error)
+            raise
+
+    def _run(self, net: Net, feeds: Mapping[str, Any] | None, fetch: Any) -> dict[str, Array]:
+        self._store.require_whole()
         asked = as_names(fetch)
         plan, names, stored = self._plan(net, tuple(asked), tuple(feeds or ()))
         fed = {name: self._fed(net, name, value) for name, value in (feeds or {}).items()}
@@ -199,7 +206,8 @@ class Workspace:
                 self._cell(self._registry.blobs[name])
 
         seed, runs = self.random_state
-        results = plan.run(self._store, fed, self._environment((seed, self._registry.rank, runs)))
+        entropy = (seed, self._registry.job.rank, runs)
+        results = plan.run(self._store, fed, self._environment(entropy))
         self.random_state = (seed, runs + plan.is_random)
         if self._is_loose and not plan.inputs:
             for name, value in results.items():
@@ -238,6 +246,8 @@ class Workspace:
         key = (fetch, fed, len(self._registry.blobs))
         if key not in plans:
             versions, registry = net.versions(), self._registry
+            if (local := registry.job.localize(graph, registry.blobs)) is not graph:
+                graph, versions = local, Versions(local.ops)
             own = net.persistent() if net.registry is not None else registry.blobs
             for name in fed:
                 self._check_feed_name(net, name, own)
@@ -297,8 +307,10 @@ class Workspace:
         """The cells, after catching up with the registry's ties."""
         cells, changes = self._store.cells, self._registry.tie_changes
         while self._ties_seen < len(changes):
-            name, split_from = changes[self._ties_seen]
-            cells.pop(name, None)
+            name, split_from, rows = changes[self._ties_seen]
+            whole = cells.pop(name, None)
+            if whole is not None and rows is not None:
+                cells[name] = _owning(whole.read()[rows.start : rows.stop].copy())
             if split_from in cells:
                 cells[name] = cells[split_from].fork()
             self._ties_seen += 1
@@ -311,7 +323,9 @@ class Workspace:
         return cells[parameter.name]
 
     def _first_cell(self, parameter: Parameter) -> Cell:
-        spare = self._spare.get(parameter.name)
+        spare, rows = self._spare.get(parameter.name), parameter.shard
+        if spare is not None and rows is not None and spare.shape == parameter.shape:
+            spare = spare[rows.start : rows.stop]  # It was loaded before the table was split.
         if spare is not None and parameter.held().type.admits(TensorType.of(spare)):
             return Cell(spare)
         ops = parameter.init_ops(self._registry.seed)

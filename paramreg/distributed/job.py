@@ -1,0 +1,98 @@
+"""Joining a registry to the job, once all ranks agree on it."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from paramreg.distributed.collectives import Collective
+from paramreg.distributed.lookups import localized
+from paramreg.distributed.world import JobError, world
+from paramreg.errors import ParamregError
+from paramreg.graph import Graph
+from paramreg.ops import OPERATORS, Operator
+from paramreg.params import Parameter, Registry
+from paramreg.params.job import Job, Result
+
+#: Per subject, such as a parameter, what ranks must agree in.
+Facts = dict[str, dict[str, str]]
+
+
+class MpiJob(Job):
+    """The job of all ranks that the launcher started."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = world().rank, world().size
+
+    def together(self, activity: str, action: Callable[[], Result]) -> list[Result]:
+        try:
+            result = action()
+        except ParamregError as error:
+            return world().meet(activity, problem=str(error))
+        return world().meet(activity, result)
+
+    def localize(self, graph: Graph, blobs: Mapping[str, Parameter]) -> Graph:
+        tables = {name: blob for name, blob in blobs.items() if blob.shard is not None}
+        return replace(graph, ops=tuple(localized(graph.ops, tables))) if tables else graph
+
+    def withdraw(self, graph: Graph, blobs: Mapping[str, Parameter], error: ParamregError) -> None:
+        is_collective = any(
+            issubclass(OPERATORS.get(op.type, Operator), Collective)
+            or any(name in blobs and blobs[name].shard is not None for name in op.inputs)
+            for op in graph.ops
+        )
+        if is_collective and not isinstance(error, JobError):
+            world().meet(f"running {graph.name}", problem=str(error))
+
+
+def require_agreement(activity: str, registry: Registry, more: Facts) -> None:
+    """Compare a digest of the registry and `more` between the ranks, and name what differs."""
+    facts = {repr(name): _facts(parameter) for name, parameter in sorted(registry.items())}
+    facts = {"the registry": {"seed": str(registry.seed)}, **facts}
+    for subject, aspects in more.items():
+        facts.setdefault(subject, {}).update(aspects)
+    if len(set(world().meet(activity, _digest(facts)))) == 1:
+        return
+    first, *others = world().meet(activity, facts)
+    for rank, other in enumerate(others, 1):
+        for subject in {**first, **other}:
+            if subject not in first or subject not in other:
+                has, lacks = (0, rank) if subject in first else (rank, 0)
+                raise JobError(f"Rank {has} has {subject}, but rank {lacks} does not.")
+        for subject, aspects in first.items():
+            for aspect in {**aspects, **other[subject]}:
+                ours, theirs = (side[subject].get(aspect, "none") for side in (first, other))
+                if ours != theirs:
+                    raise JobError(
+                        f"The ranks differ in the {aspect} of {subject}: {ours} on rank 0, but "
+                        f"{theirs} on rank {rank}."
+                    )
+
+
+def _facts(parameter: Parameter) -> dict[str, str]:
+    ops = parameter.init_ops(0)
+    recipe = [
+        (op.type, op.seed, [(k, _exact(v)) for k, v in sorted(op.args.items())]) for op in ops
+    ]
+    return {
+        "type": str(parameter.type),
+        "aliases": str(sorted(parameter.aliases)),
+        "tags": str(sorted(parameter.tags)),
+        "initializer": f"{ops[0].type if ops else 'External'} (digest {_digest(recipe)})",
+        "placement": "whole" if parameter.shard is None else "sharded",
+    }
+
+
+def _exact(value: Any) -> Any:
+    """An argument in a form whose `repr` leaves nothing out."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.hasobject:
+        return value.tolist()
+    return hashlib.blake2b(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data).digest()
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,145 @@
+"""The ranks of this job: starting MPI, exchanging arrays, and ending together."""
+
+import atexit
+import functools
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from paramreg.errors import ParamregError
+from paramreg.graph import Array
+
+#: Launchers set one of these: MPICH, Intel MPI and Slurm, then PMIx, Open MPI and Cray.
+_LAUNCHED = ("PMI_RANK", "PMI_PORT", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE", "PALS_RANKID")
+_EXITING = "exiting"
+
+
+class JobError(ParamregError):
+    """An error that all ranks raise at the same point."""
+
+
+class World:
+    """All ranks. Each exchange starts with `meet`, so ranks that part ways fail, and never hang."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi = mpi
+        self.comm = mpi.COMM_WORLD.Dup()  # The script's own messages never mix with these.
+        self.rank: int = self.comm.Get_rank()
+        self.size: int = self.comm.Get_size()
+
+    def meet(self, activity: str, value: Any = None, problem: str | None = None) -> list[Any]:
+        """Each rank's small `value`, if all are at the same activity and none has a problem."""
+        activities, values, problems = zip(*self.comm.allgather((activity, value, problem)))
+        for other, reported in enumerate(problems):
+            if reported is not None:
+                raise JobError(f"On rank {other}: {reported}")
+        for other, doing in enumerate(activities):
+            if doing != activities[0]:
+                raise JobError(
+                    f"Rank 0 is {activities[0]}, but rank {other} is {doing}. All ranks must "
+                    "take the same steps, and look up and save together."
+                )
+        return list(values)
+
+    def add_up(self, flat: Array) -> None:
+        """Replace a vector with its sum over the ranks."""
+        self.comm.Allreduce(self._mpi.IN_PLACE, flat)
+
+    def gather(self, rows: Array, counts: Sequence[int]) -> Array:
+        """The rows of all ranks in order, given how many each has."""
+        result = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
+        self.comm.Allgatherv(_as_bytes(rows), _in_runs(result, counts))
+        return result
+
+    def exchange(self, rows: Array, sent: Sequence[int], received: Sequence[int]) -> Array:
+        """Send each rank its run of `rows`, and return the runs that come in."""
+        result = np.empty((sum(received), *rows.shape[1:]), rows.dtype)
+        self.comm.Alltoallv(_in_runs(rows, sent), _in_runs(result, received))
+        return result
+
+    def guard(self) -> None:
+        """End the job if this rank fails, and tell the others if it exits before them."""
+        report = sys.excepthook
+
+        def abort(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+            try:
+                report(kind, error, traceback)
+                sys.stdout.flush()
+                sys.stderr.write(f"paramreg: rank {self.rank} failed, so the job ends: {error!r}\n")
+                sys.stderr.flush()
+            finally:
+                self.comm.Abort(1)
+
+        sys.excepthook = abort
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        while not self._mpi.Is_finalized():
+            try:
+                self.meet(_EXITING)
+            except JobError:
+                continue  # The ranks that still work have got the error.
+            return
+
+
+def _as_bytes(array: Array) -> Array:
+    """MPI has no types for float16 and the like."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _in_runs(rows: Array, counts: Sequence[int]) -> tuple[Array, list[int]]:
+    width = math.prod(rows.shape[1:]) * rows.itemsize
+    return _as_bytes(rows), [count * width for count in counts]
+
+
+@functools.cache
+def launched() -> World | None:
+    """The ranks that a launcher started, or None if this process is alone."""
+    if not any(name in os.environ for name in _LAUNCHED) and "mpi4py.MPI" not in sys.modules:
+        return None
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ParamregError(
+            f"An MPI launcher started this process, but mpi4py does not load ({error}). Install "
+            "'paramreg[mpi]', and mpich if the machine has no MPI."
+        ) from None
+    found = World(MPI)
+    started = os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or "1"
+    if found.size == 1 and started != "1":
+        raise ParamregError(
+            f"The launcher started {started} ranks, but mpi4py sees one. Use the mpiexec of the "
+            "MPI library that mpi4py loads."
+        )
+    if found.size == 1:
+        return None
+    found.guard()
+    return found
+
+
+def world() -> World:
+    """The ranks, for code that needs several."""
+    found = launched()
+    if found is None:
+        raise ParamregError("This was built for several ranks; start the script with mpiexec.")
+    return found
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    return world().rank if launched() else 0
+
+
+def size() -> int:
+    """The number of ranks; 1 without a launcher."""
+    return world().size if launched() else 1
+
+
+def owned_rows(rows: int, owner: int) -> range:
+    """The rows that a rank holds of a sharded table: consecutive, and as even as can be."""
+    each, extra = divmod(rows, size())
+    return range(owner * each + min(owner, extra), (owner + 1) * each + min(owner + 1, extra))
