@@ -267,3 +267,33 @@ def test_a_transformer_with_shared_layers_and_a_free_length(path):
         agreeing(path, model, [x], {"ids": np.arange(batch * length).reshape(batch, length)})
     stored = [tensor.name for tensor in onnx.load(path).graph.initializer]
     assert sorted(stored) == sorted(info.name for info in model.params())
+
+
+def _caffe2_lstm(folder, feeds):
+    from caffe2.python import core, model_helper, rnn_cell, workspace
+
+    workspace.ResetWorkspace()
+    model, values = model_helper.ModelHelper(name="lstm"), core.Net("values")
+    model.net.AddExternalInputs(*feeds)
+    model.net.Copy(rnn_cell.LSTM(model, "x", "lengths", ["h", "c"], 3, 4, scope="lstm")[0], "y")
+    for name, value in feeds.items():
+        workspace.FeedBlob(name, value)
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.RunNetOnce(model.net)
+    for name in map(str, model.params):
+        value = workspace.FetchBlob(name)
+        values.GivenTensorFill([], name, shape=value.shape, values=value.ravel())
+    for name, net in (("init_net", values), ("predict_net", model.net)):
+        with open(f"{folder}/{name}.pb", "wb") as file:
+            file.write(net.Proto().SerializeToString())
+    return workspace.FetchBlob("y")
+
+
+def test_an_lstm_from_caffe2_keeps_its_length_free(caffe2, path):
+    states = {"h": normal(1, 2, 4), "c": -normal(1, 2, 4)}
+    feeds = {"x": normal(5, 2, 3), "lengths": np.array([5, 3], "int32"), **states}
+    expected = caffe2(_caffe2_lstm, str(path.parent), feeds)
+    export_onnx(path, *pr.load_nets(path.parent), outputs="y")
+    runtime = session(path)
+    assert signature(runtime)["x"] == ("float", [None, None, 3])
+    np.testing.assert_allclose(runtime.run(None, feeds)[0], expected, atol=1e-5)

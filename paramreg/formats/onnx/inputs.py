@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paramreg.errors import ParamregError, ShapeError, UnknownNameError, did_you_mean, listing
-from paramreg.graph import UNKNOWN, Dim, DType, TensorType
+from paramreg.graph import UNKNOWN, Dim, DType, Op, TensorType
 from paramreg.graph.types import FLOAT32, INT32, INT64, as_dtype, as_shape, count
 from paramreg.model import Net
 from paramreg.ops import Operator, bind
@@ -21,6 +21,7 @@ from paramreg.ops.geometry import Spatial
 from paramreg.ops.linear import FC
 from paramreg.ops.standardize import PerChannel
 from paramreg.passes.shapes import infer_op
+from paramreg.runtime.recurrent import RecurrentNetwork
 
 _RANKS = (2, 3, 4, 5, 1, 0)
 _DTYPES = tuple(map(as_dtype, ("float32", "int64", "int32", "float16", "float64", "bool")))
@@ -55,6 +56,15 @@ def _with_shapes(
         merged = [own if dim is None else dim for dim, own in zip(dims, known or dims)]
         types[name] = TensorType(tuple(merged), dtype)
     return types
+
+
+def _index_label(op: Op, position: int) -> str:
+    """What an operator, or its step net, calls an input that holds integers; else nothing."""
+    operator, name = bind(op), op.inputs[position]
+    if isinstance(operator, RecurrentNetwork):
+        readers = [step for step in operator.step_net.ops if name in step.inputs]
+        return max((_index_label(step, step.inputs.index(name)) for step in readers), default="")
+    return operator.signature()[0][position].label if operator.role(position) == "index" else ""
 
 
 class _Search:
@@ -130,11 +140,14 @@ class _Search:
         shapes: list[tuple[Dim, ...]] = []
         dtype = FLOAT32
         for index, position, recast in self.uses(name):
-            operator = bind(self.versions.ops[index])
-            if operator.role(position) == "index":
-                label = operator.signature()[0][position].label
+            op = self.versions.ops[index]
+            operator = bind(op)
+            if label := _index_label(op, position):
                 dtype = dtype if recast else INT32 if label in ("lengths", "labels") else INT64
                 shapes.append((None,))
+            elif isinstance(operator, RecurrentNetwork):
+                if position in (0, *operator.initial_recurrent_state_ids):
+                    shapes.append((None,) * 3)
             elif position == 0:
                 shapes += self.suggested(operator, index)
         fullest = max(shapes, key=lambda s: (len(s), -s.count(None)), default=(None, None))
