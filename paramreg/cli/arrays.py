@@ -37,8 +37,9 @@ def _feeds(text: str, inputs: Sequence[str]) -> dict[str, Array]:
     if not found and len(arrays) == len(wanted) == 1:
         found = dict(zip(wanted, arrays.values()))
     if not found:
+        held = listing(filter(None, arrays)) or "no named array"
         raise ParamregError(
-            f"{path} has no array named for any of the inputs {listing(wanted)}. "
+            f"{path} holds {held}, but the inputs are {listing(wanted) or 'none'}. "
             "Give each as NAME=FILE.npy, or name the arrays of an .npz file after them."
         )
     return found

@@ -173,3 +173,11 @@ def test_draw_and_schema(cli):
     assert cli("draw recurrent.yaml -o r.dot").code == 0
     assert "step_0 … step_31" in Path("r.dot").read_text(encoding="utf-8")
     assert cli("schema").json == describe()
+
+
+def test_operators_read_files_only_when_allowed(cli):
+    np.savez("stored.npz", y=np.float32([1, 2]))
+    cli("convert stored.npz -o stored.minidb")
+    Path("m.yaml").write_text("steps: [Load: {db: stored.minidb, db_type: minidb, out: y}]")
+    assert "--allow-files" in cli("run m.yaml").err
+    assert cli("run m.yaml --allow-files --json").json["y"]["values"] == [1, 2]
