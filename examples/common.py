@@ -36,7 +36,10 @@ def digits() -> tuple[Digits, Digits]:
 
 def read_text(path: Path | None) -> str:
     """A text file, or without one the language reference behind Python's `help()`."""
-    return path.read_text("utf-8") if path else "\n".join(topics.values())
+    try:
+        return path.read_text("utf-8", "replace") if path else "\n".join(topics.values())
+    except OSError as error:
+        raise SystemExit(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def train(

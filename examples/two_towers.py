@@ -54,11 +54,13 @@ def pairs(ids: np.ndarray, size: int, rng: np.random.Generator) -> Batch:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = command_line(__doc__, steps=6000)
+    parser = command_line(__doc__, steps=3000)
     parser.add_argument("--text", type=Path, help="a text file (Python's language reference)")
     args = parser.parse_args(argv)
 
     vocabulary, ids = encode(read_text(args.text))
+    if len(ids) <= len(AROUND):
+        raise SystemExit(f"{args.text} is too short: too few of its words come five times.")
     model, loss = build(len(vocabulary))
     print(model)
 
