@@ -25,6 +25,8 @@ def localized(ops: Sequence[Op], tables: Mapping[str, Parameter]) -> list[Op]:
         read = [tables[name] for name in op.inputs if name in tables]
         if not read:
             _keep_own_rows(emit, op, tables)
+        elif op.type == "FloatToHalf" and op.outputs[0] == read[0].owner:
+            emit.ops.append(op)  # An init net rounds the master.
         elif op.type == "Shape":
             shape = emit.GivenTensorInt64Fill([], shape=(len(read[0].shape),), values=read[0].shape)
             axes = op.args.get("axes") or range(len(read[0].shape))

@@ -4,8 +4,9 @@ import atexit
 import functools
 import math
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,23 +62,8 @@ class World:
         self.comm.Alltoallv(_in_runs(rows, sent), _in_runs(result, received))
         return result
 
-    def guard(self) -> None:
-        """End the job if this rank fails, and tell the others if it exits before them."""
-        report = sys.excepthook
-
-        def abort(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-            try:
-                report(kind, error, traceback)
-                sys.stdout.flush()
-                sys.stderr.write(f"paramreg: rank {self.rank} failed, so the job ends: {error!r}\n")
-                sys.stderr.flush()
-            finally:
-                self.comm.Abort(1)
-
-        sys.excepthook = abort
-        atexit.register(self._leave)
-
-    def _leave(self) -> None:
+    def leave(self) -> None:
+        """Wait until all ranks exit. Those that still need this one get an error."""
         while not self._mpi.Is_finalized():
             try:
                 self.meet(_EXITING)
@@ -94,6 +80,28 @@ def _as_bytes(array: Array) -> Array:
 def _in_runs(rows: Array, counts: Sequence[int]) -> tuple[Array, list[int]]:
     width = math.prod(rows.shape[1:]) * rows.itemsize
     return _as_bytes(rows), [count * width for count in counts]
+
+
+def _end_job_on_failure(failing: int, end: Callable[[], object]) -> None:
+    """Have an uncaught exception call `end`, or the other ranks would wait for this one."""
+    report = getattr(sys.excepthook, "__wrapped__", sys.excepthook)
+
+    @functools.wraps(report)
+    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        try:
+            report(kind, error, traceback)
+            sys.stdout.flush()
+            sys.stderr.write(f"paramreg: rank {failing} failed, so the job ends: {error!r}\n")
+            sys.stderr.flush()
+        finally:
+            end()
+
+    sys.excepthook = hook
+
+
+# Until a rank has started MPI, MPICH's launcher notices its failure only if a signal ends it.
+if "MPI_LOCALRANKID" in os.environ and os.environ.get("PMI_SIZE", "1") != "1":
+    _end_job_on_failure(int(os.environ["PMI_RANK"]), lambda: signal.raise_signal(signal.SIGTERM))
 
 
 @functools.cache
@@ -117,7 +125,8 @@ def launched() -> World | None:
         )
     if found.size == 1:
         return None
-    found.guard()
+    _end_job_on_failure(found.rank, lambda: found.comm.Abort(1))
+    atexit.register(found.leave)
     return found
 
 

@@ -1,10 +1,9 @@
 """What real Caffe2 needs of a net, and what it cannot run."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 
-from paramreg.graph import UNKNOWN, Op, TensorType
+from paramreg.graph import Op, TensorType
 from paramreg.ops import OPERATORS, Operator
-from paramreg.passes.shapes import infer_op
 
 _MOVES = {"Alias", "Concat", "ConstantFill", "Copy", "ExpandDims", "Flatten", "FlattenToVec"}
 _MOVES |= {"Gather", "Reshape", "Shape", "Split", "Squeeze", "StopGradient"}
@@ -14,17 +13,6 @@ _TAKEN_BY = {
     "float64": _MOVES | {"Add", "Cast", "Div", "Mul", "ReduceSum", "Sub", "Transpose"},
 }
 _NEED_INT32_LABELS = frozenset({"Accuracy", "LabelCrossEntropy", "SoftmaxWithLoss"})
-
-
-def with_types(
-    ops: Iterable[Op], external: Mapping[str, TensorType]
-) -> Iterator[tuple[Op, tuple[TensorType, ...]]]:
-    """Each operator with the types of its inputs."""
-    types = dict(external)
-    for op in ops:
-        inputs = tuple([types.get(name, UNKNOWN) for name in op.inputs])
-        types.update(zip(op.outputs, infer_op(op, inputs)))
-        yield op, inputs
 
 
 def spelled_out(op: Op, inputs: tuple[TensorType, ...]) -> Op:

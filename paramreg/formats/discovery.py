@@ -17,8 +17,9 @@ from paramreg.ops import OPERATORS, Operator
 from paramreg.params import Initializer, Parameter, ParameterTags, ParameterType, Request, Role
 from paramreg.params.initializer import Recorded, with_stream
 from paramreg.params.parameter import as_tags
-from paramreg.passes.shapes import infer_values
+from paramreg.passes.shapes import infer_blobs, infer_values
 from paramreg.proto.convert import op_from_proto
+from paramreg.runtime.steps import role_of
 
 _TAG_OF_ROLE = {
     "computed": ParameterTags.COMPUTED,
@@ -47,7 +48,7 @@ class _Use(NamedTuple):
 
     @property
     def role(self) -> str:
-        return OPERATORS.get(self.op.type, Operator).role(self.position)
+        return role_of(self.op, self.position)
 
 
 class _Made(NamedTuple):
@@ -159,6 +160,9 @@ def _find_inputs(
         if name not in entries and not any(use.role in _ALWAYS_PARAMETERS for use in uses[name])
     ]
 
+    # An exporter writes placeholders for all inputs or for none.
+    fills_inputs = all(name in made for name in candidates)
+
     def is_data(name: str) -> bool:
         """Whether some operator works on it, rather than with it."""
         return any(use.role == "index" or (use.position, use.role) == (0, "") for use in uses[name])
@@ -172,6 +176,8 @@ def _find_inputs(
     def is_input(name: str) -> bool:
         if name in stated or name not in made:
             return name in stated or bool(uses[name])
+        if made[name].is_placeholder and not fills_inputs:
+            return feeds_a_layer(name)
         if made[name].is_placeholder:  # A given [1] of zero is more likely a trained scalar.
             is_scalar = made[name].type.shape == (1,) and made[name].ops[-1].type != "ConstantFill"
             return is_data(name) or not (is_scalar or any(use.role for use in uses[name]))
@@ -271,4 +277,5 @@ def _add_operators(model: ModelHelper, predict: NetFile, versions: Versions) -> 
         raise FormatError(f"No operator computes its outputs, {listing(graph.outputs)}.")
     net.header = replace(graph, ops=(), inputs=(), outputs=outputs)
     net.extend(ops)
-    net.check()
+    if all(op.type in OPERATORS for op in ops):  # Any other net loads just to be looked at.
+        infer_blobs(ops, net.input_types | net.persistent())

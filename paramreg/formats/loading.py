@@ -18,8 +18,8 @@ from paramreg.runtime import Workspace
 
 Transform = Callable[[str, Array], Any] | None
 _SHOWN = 6
-#: The state in which sparse gradients wait for a step. A rank takes the rows that it owns.
-_PILES = ("accumulated_indices", "accumulated_values")
+#: State that only by chance has as many rows as its parameter.
+_NOT_BY_ROW = ("/step", "/accumulated_indices", "/accumulated_values")
 
 
 class _BrokenTie(SharingError, FormatError):
@@ -205,18 +205,14 @@ def _state(
         for heir in heirs.get(owner or "", ()):
             is_alike = file.tensors[stored].shape == file.tensors[owner or ""].shape
             name, table = offers[heir][0].model_name, registry[heir]
-            prefix, _, slot = stored.rpartition("/")
-            ids = file.tensors.get(f"{prefix}/accumulated_indices") if slot in _PILES else None
-            by_row = file.tensors[stored].shape[:1] == table.shape[:1] and slot != "step"
+            by_row = file.tensors[stored].shape[:1] == table.shape[:1]
             value = _read(
                 file,
                 stored,
                 name,
-                table if by_row and ids is None else None,
+                table if by_row and not stored.endswith(_NOT_BY_ROW) else None,
                 transform if is_alike and stored.endswith("_fp32") else None,
             )
-            if table.shard is not None and ids is not None and ids.shape == value.shape[:1]:
-                value = value[(table.shard.start <= ids.load()) & (ids.load() < table.shard.stop)]
             state[following(stored, owner or "", heir)] = value
     return state
 

@@ -17,6 +17,7 @@ from paramreg.model.init_net import init_ops
 from paramreg.model.net import Blobs
 from paramreg.ops.given import given_ops, with_exact_values
 from paramreg.params import Parameter, ParameterTags, Registry, Role
+from paramreg.passes.shapes import with_types
 from paramreg.proto import schema
 from paramreg.proto.convert import append_ops
 from paramreg.runtime import Workspace
@@ -104,7 +105,7 @@ def _exported(
     net = model.predict_net(outputs)
     graph, described = net.exported()
     needed = net.persistent()
-    typed = list(caffe2_limits.with_types(graph.ops, {**net.input_types, **needed}))
+    typed = list(with_types(graph.ops, {**net.input_types, **needed}, strict=False))
     obstacles = dict.fromkeys(why for node in typed for why in caffe2_limits.obstacles(*node))
     if obstacles:
         warn(f"Real Caffe2 cannot run the predict net: {'; '.join(obstacles)}.")

@@ -116,7 +116,7 @@ def contents(
 
 
 def _stored(ws: Workspace, parameter: Parameter) -> Stored:
-    load = functools.partial(ws.peek, parameter.name)
+    load = functools.partial(ws.peek, parameter.name, own_rows=True)
     shape = parameter.held().shape
     fixed = tuple(dim for dim in shape if dim is not None)
     # Rows that pile up between steps stay with the rank that owns them.

@@ -19,7 +19,7 @@ from paramreg.ops import lookup
 from paramreg.ops.given import given_ops, with_exact_values
 from paramreg.params import Registry
 from paramreg.passes import partial
-from paramreg.passes.shapes import infer_op
+from paramreg.passes.shapes import infer_blobs, infer_op
 from paramreg.proto import schema
 from paramreg.proto.convert import graph_from_proto, graph_to_proto
 
@@ -212,18 +212,11 @@ class Net:
     def types(self) -> dict[str, TensorType]:
         """The current type of every input and activation."""
         if self._typed < len(self._ops):
-            self.check()
+            persistent = self.persistent()
+            found = infer_blobs(self._ops[self._typed :], persistent | self._types, strict=False)
+            self._types = {name: kind for name, kind in found.items() if name not in persistent}
+            self._typed = len(self._ops)
         return self._types
-
-    def check(self) -> None:
-        """Apply the shape rules to the operators that `extend` added."""
-        types, persistent = self._types, self.persistent()
-        for op in self._ops[self._typed :]:
-            given = [types.get(name) or persistent.get(name, UNKNOWN) for name in op.inputs]
-            for name, result in zip(op.outputs, infer_op(op, tuple(given))):
-                if name not in persistent:
-                    types[name] = result
-            self._typed += 1
 
     def type_of(self, blob: str) -> TensorType:
         """The shape and dtype of a blob, by its full name."""

@@ -48,7 +48,7 @@ class Dropout(_Dropout):
     """Zeroes each element with probability `ratio` and scales up the rest, unless `is_test`."""
 
     outputs = "Y mask:computed~"
-    takes_context = True
+    takes_context = is_random = True
 
     def for_testing(self, op: Op) -> Op:
         return op._replace(args={**op.args, "is_test": True})

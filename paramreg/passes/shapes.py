@@ -1,6 +1,6 @@
 """Shape and dtype inference."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from paramreg.errors import ParamregError, ShapeError
@@ -74,10 +74,30 @@ def infer_values(versions: Versions, external: Mapping[str, TensorType]) -> list
     return types
 
 
-def infer_blobs(ops: Iterable[Op], external: Mapping[str, TensorType]) -> dict[str, TensorType]:
-    """The type that each blob has after `ops`, those of `external` included."""
-    types = dict(external)
+def with_types(
+    ops: Iterable[Op], types: dict[str, TensorType], *, strict: bool = True
+) -> Iterator[tuple[Op, tuple[TensorType, ...]]]:
+    """Each operator with its inputs' types, while `types` follows the blobs.
+
+    Unless `strict`, a node that breaks its shape rule gives unknown types, and fails when run.
+    """
     for op in ops:
         inputs = tuple([types.get(name, UNKNOWN) for name in op.inputs])
-        types.update(zip(op.outputs, infer_op(op, inputs)))
+        try:
+            outputs = infer_op(op, inputs)
+        except ParamregError:
+            if strict:
+                raise
+            outputs = (UNKNOWN,) * len(op.outputs)
+        types.update(zip(op.outputs, outputs))
+        yield op, inputs
+
+
+def infer_blobs(
+    ops: Iterable[Op], external: Mapping[str, TensorType], *, strict: bool = True
+) -> dict[str, TensorType]:
+    """The type that each blob has after `ops`, those of `external` included."""
+    types = dict(external)
+    for _ in with_types(ops, types, strict=strict):
+        pass
     return types

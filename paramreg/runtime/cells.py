@@ -105,6 +105,8 @@ class Store:
     def __init__(self) -> None:
         self.cells: dict[str, Cell] = {}
         self.torn = False
+        #: How many runs have drawn random numbers.
+        self.random_runs = 0
 
     def require_whole(self) -> None:
         """Refuse to go on with half-updated values."""

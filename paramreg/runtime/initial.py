@@ -24,7 +24,7 @@ _POINTWISE = frozenset({"Abs", "Cast", "Clip", "Copy", "FloatToHalf", "HalfToFlo
 def initial_value(parameter: Parameter, ops: Sequence[Op], environment: Environment) -> Array:
     """What `ops` make for the parameter, or for this process's rows of it."""
     if parameter.shard is not None:
-        return initial_rows(parameter, ops, np.array(parameter.shard, np.int64), environment)
+        return initial_rows(parameter, ops, parameter.shard, environment)
     return _whole(parameter, ops, environment)
 
 
@@ -58,27 +58,29 @@ def is_elementwise(ops: Sequence[Op]) -> bool:
 
 
 def initial_rows(
-    parameter: Parameter, ops: Sequence[Op], rows: Array, environment: Environment
+    parameter: Parameter, ops: Sequence[Op], rows: Array | range, environment: Environment
 ) -> Array:
     """The distinct, ascending `rows` of the first value, bit-equal to those of the whole."""
     if not is_elementwise(ops):
-        return _whole(parameter, ops, environment)[rows]
+        return _whole(parameter, ops, environment)[np.asarray(rows, np.int64)]
     shape = tuple(dim or 0 for dim in parameter.shape)
     width = math.prod(shape[1:])
     needed = len(rows) * width * parameter.dtype.itemsize
     require_memory(f"{len(rows)} rows of {parameter.name!r}", needed, environment.max_memory)
     fill, context = bind(ops[0]), Context(ops[0], parameter.name, environment)
 
-    def make(run: Array) -> Array:
+    def make(run: Array | range) -> Array:
         first, last = (int(run[0]), int(run[-1]) + 1) if len(run) else (0, 0)
         values: Array = fill.elements(context, shape, first * width, last * width)  # type: ignore[attr-defined]
         values = values.reshape(last - first, *shape[1:])
         if len(run) < last - first:
-            values = values[run - first]
+            values = values[np.subtract(run, first)]
         for op in ops[1:]:
             values = bind(op).run(values)
         return values
 
+    if isinstance(rows, range):
+        return make(rows)
     # A run of consecutive rows is made in one go, and so are the rows of one block.
     blocks = rows // max(1, BLOCK // max(1, width))
     breaks = np.flatnonzero((np.diff(rows) > 1) & (np.diff(blocks) > 0)) + 1

@@ -64,7 +64,7 @@ class Plan:
         self._seed, self._plan_memory, self._rewrite = graph.seed, plan_memory, rewrite
         #: The blobs that a run needs from outside.
         self.inputs = tuple(self._flow.inputs)
-        self.is_random = any(node.definition.is_random for node in self._flow.nodes)
+        self._is_random = any(node.definition.is_random for node in self._flow.nodes)
         self._by_ranks: dict[tuple[TensorType, ...], tuple[Flow, list[_Step]]] = {}
         self._by_shapes: dict[tuple[Any, ...], tuple[Flow, list[_Step]]] = {}
         self._memories: dict[int, dict[str, Any]] = {}
@@ -87,7 +87,7 @@ class Plan:
             else:
                 execution.slots[value], execution.homes[value] = cells[name].read(), cells[name]
         with np.errstate(all="ignore"):
-            execution.run(steps)
+            execution.run(steps, self._is_random)
         results = {name: execution.slots[value] for name, value in flow.results.items()}
         return {name: result for name, result in results.items() if result is not None}
 
@@ -148,7 +148,7 @@ class _Execution:
         self._pending: dict[str, Cell] = {}
         self._has_changed = False
 
-    def run(self, steps: Sequence[_Step]) -> None:
+    def run(self, steps: Sequence[_Step], is_random: bool) -> None:
         slots, was_torn = self.slots, self._store.torn
         try:
             for kernel, reads, writes, dying, is_special, node in steps:
@@ -173,6 +173,7 @@ class _Execution:
                 self._store.torn = was_torn  # Kernels refuse before they write.
             raise in_operator(node.op, error) from error
         self._commit()
+        self._store.random_runs += is_random
         self._store.torn = was_torn
 
     def _run_special(

@@ -71,7 +71,7 @@ class _Recurrent(Operator):
     def _step(self) -> StepNet:
         return StepNet(self._graph, self.link_internal)
 
-    def _constants(self, names: Sequence[str]) -> dict[str, int]:
+    def constants(self, names: Sequence[str]) -> dict[str, int]:
         """The position among the forward inputs of each blob that all steps read alike.
 
         The step net names them as the outer net did when it was built. If they have been renamed
@@ -147,7 +147,7 @@ class RecurrentNetwork(_Recurrent):
 
     def run(self, context: Context, *inputs: Array) -> tuple[Array, ...]:
         key, sequences = context.key() % 2**63, self._allocate(inputs)
-        constants = {name: inputs[i] for name, i in self._constants(context.op.inputs).items()}
+        constants = {name: inputs[i] for name, i in self.constants(context.op.inputs).items()}
         written = [link for link in self._links if link.inner in self._step.writes]
         for t in range(len(inputs[0])):
             feeds = {**constants, **self._feeds(sequences, t)}
@@ -164,7 +164,7 @@ class RecurrentNetwork(_Recurrent):
         return (*(sequences[state][offset:] for state, offset in aliases), np.array(key, np.int64))
 
     def gradient(self, g: Backward) -> Gradients:
-        constants = self._constants(g.inputs)
+        constants = self.constants(g.inputs)
         found = self._step.differentiable([name for name, i in constants.items() if g.needs[i]])
         param = tuple(constants[name] for name in found)
         given = {i: grad for i, grad in enumerate(g.grads[: len(self.alias_src)]) if grad}
@@ -225,7 +225,7 @@ class RecurrentNetworkGradient(_Recurrent):
 
     def run(self, context: Context, *given: Array) -> tuple[Array, ...]:
         heads, inputs, outputs = self._parts(given)
-        positions = self._constants(self._parts(context.op.inputs)[1])
+        positions = self.constants(self._parts(context.op.inputs)[1])
         constants = {name: inputs[i] for name, i in positions.items()}
         sequences = self._recall(inputs, outputs)
         totals = {name: np.zeros_like(sequence) for name, sequence in sequences.items()}

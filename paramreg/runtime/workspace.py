@@ -46,8 +46,7 @@ class Workspace:
         self._registry = Registry() if registry is None else registry
         self._is_loose = registry is None
         self.allow_files, self.max_memory = allow_files, max_memory
-        #: The seed of dropout and the like, and how many runs have drawn from it.
-        self.random_state = (self._registry.seed, 0)
+        self._random_seed = self._registry.seed
         self._spare: dict[str, Array] = {}
         self._options = {"plan_memory": plan_memory, "rewrite": rewrite}
         self._store = Store()
@@ -63,6 +62,15 @@ class Workspace:
     def torn(self) -> bool:
         """Whether a run was interrupted amid its updates. Loading a checkpoint mends that."""
         return self._store.torn
+
+    @property
+    def random_state(self) -> tuple[int, int]:
+        """The seed of dropout and the like, and how many runs have drawn from it."""
+        return self._random_seed, self._store.random_runs
+
+    @random_state.setter
+    def random_state(self, state: tuple[int, int]) -> None:
+        self._random_seed, self._store.random_runs = state
 
     @property
     def nbytes(self) -> int:
@@ -117,7 +125,7 @@ class Workspace:
         """
         blobs = self._registry.blobs
         masters = {copy: value for name, value in values.items() if (copy := blobs[name].master)}
-        sources = {**masters, **values}
+        sources = {**masters, **{name: self._own_rows(name, values) for name in values}}
         cells = self._cells()
         was_torn, self._store.torn = self._store.torn, True
         cells.update({n: Cell.deferred(value, blobs[n].dtype) for n, value in sources.items()})
@@ -130,10 +138,18 @@ class Workspace:
         """Raise if the workspace is torn."""
         self._store.require_whole()
 
-    def peek(self, name: str) -> Array:
-        """Like `ws[name]`, but a value that was not materialized stays so."""
+    def peek(self, name: str, *, own_rows: bool = False) -> Array:
+        """Like `ws[name]`, but a value that was not materialized stays so.
+
+        A table that is split over ranks is refused, unless this rank's `own_rows` will do.
+        """
         self._store.require_whole()
         parameter = self._declared(name)
+        if parameter.shard is not None and not own_rows:
+            raise ParamregError(
+                f"{parameter.name!r} is split over ranks, but all of it is needed. Save a "
+                "checkpoint, and load that in one process."
+            )
         cell = self._cells().get(parameter.name)
         value: Array = (self._first_cell(parameter) if cell is None else cell.fork()).read()
         return value
@@ -208,7 +224,6 @@ class Workspace:
         seed, runs = self.random_state
         entropy = (seed, self._registry.job.rank, runs)
         results = plan.run(self._store, fed, self._environment(entropy))
-        self.random_state = (seed, runs + plan.is_random)
         if self._is_loose and not plan.inputs:
             for name, value in results.items():
                 self[name] = value
@@ -235,7 +250,7 @@ class Workspace:
                 )
             self._registry, self._is_loose = net.registry, False
             self._ties_seen = len(net.registry.tie_changes)
-            self.random_state = (net.registry.seed, 0)
+            self._random_seed = net.registry.seed
 
     def _plan(
         self, net: Net, fetch: tuple[str, ...], fed: tuple[str, ...]
@@ -322,10 +337,22 @@ class Workspace:
             cells.setdefault(parameter.name, self._first_cell(parameter))
         return cells[parameter.name]
 
+    def _own_rows(self, name: str, loaded: Mapping[str, Array]) -> Array:
+        """A loaded value, without the rows of a sharded table that other ranks own."""
+        blob, value = self._registry.blobs[name], loaded[name]
+        rows = self._registry.blobs[blob.owner or name].shard
+        if rows is None:
+            return value
+        if None in blob.shape:  # Sparse gradients that wait for a step.
+            ids = loaded.get(f"{name.rpartition('/')[0]}/accumulated_indices", value)
+            is_sound = ids.shape == value.shape[:1]
+            return value[(rows.start <= ids) & (ids < rows.stop)] if is_sound else value
+        is_whole = blob.shard is not None and value.shape == blob.shape != blob.held().shape
+        return value[rows.start : rows.stop] if is_whole else value
+
     def _first_cell(self, parameter: Parameter) -> Cell:
-        spare, rows = self._spare.get(parameter.name), parameter.shard
-        if spare is not None and rows is not None and spare.shape == parameter.shape:
-            spare = spare[rows.start : rows.stop]  # It was loaded before the table was split.
+        name = parameter.name
+        spare = self._own_rows(name, self._spare) if name in self._spare else None
         if spare is not None and parameter.held().type.admits(TensorType.of(spare)):
             return Cell(spare)
         ops = parameter.init_ops(self._registry.seed)

@@ -73,7 +73,7 @@ def _network(g: Builder, op: Any, *inputs: Value) -> Results:
     before = {state: g.value(h.dtype, state).shaped(h.shape) for state, h in firsts.items()}
     entry = g.value(x.dtype, "entry").shaped((1, *x.shape[1:]))
     clock = g.value(INT32, op.timestep).shaped((1,))
-    blobs = {name: inputs[i] for name, i in op._constants(g.source.inputs).items()}
+    blobs = {name: inputs[i] for name, i in op.constants(g.source.inputs).items()}
     blobs |= {inner: before.get(outer, entry) for inner, outer in read.items()}
     blobs[op.timestep] = clock
 

@@ -1,0 +1,70 @@
+"""The memory plan and the rewrites, against the plain plan."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import paramreg as pr
+from paramreg import layers, optim
+from tests.support.models import assert_same, random_model, values
+
+OPTIMIZERS = [optim.SGD(0.05, 0.9, weight_decay=0.1), optim.Adam(0.01), optim.Adagrad(0.05)]
+
+
+def trained(model, net, feeds, fetch, **options):
+    ws = pr.Workspace(model, **options)
+    results = [ws.run(net, feeds, fetch) for _ in range(3)]
+    return {
+        **values(ws),
+        **{(i, k): v for i, found in enumerate(results) for k, v in found.items()},
+    }
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_memory_plan_changes_no_bit(seed):
+    model, feeds = random_model(seed)
+    options = [{}, {"clip_norm": 0.5}, {"accumulate": 2}, {}][seed % 4]
+    net = OPTIMIZERS[seed % 3].minimize(model, "loss", **options)
+    fetch = ["loss", *list(model.net.types)[2 :: 3 + seed % 7]]
+    assert_same(
+        trained(model, net, feeds, fetch), trained(model, net, feeds, fetch, plan_memory=False)
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_rewrites_change_only_rounding(seed):
+    model, feeds = random_model(seed, "float64")
+    net = optim.SGD(0.05, 0.9).minimize(model, "loss")
+    fetch = ["loss", *list(model.net.types)[2 :: 3 + seed % 17]]
+    plain = trained(model, net, feeds, fetch, rewrite=False, plan_memory=False)
+    for name, value in trained(model, net, feeds, fetch).items():
+        np.testing.assert_allclose(value, plain[name], 1e-9, 1e-11, err_msg=str(name))
+
+
+def extra_memory(depth, width, batch, optimizer=None, **options):
+    """The most that a second run allocates."""
+    model = pr.ModelHelper("deep")
+    x = model.input("x", (None, width))
+    for i in range(depth):
+        x = model.net.Relu(layers.fc(model, x, f"fc{i}", width))
+    net = optimizer.minimize(model, model.net.SumElements(x)) if optimizer else model.net
+    ws, feeds = pr.Workspace(model, **options), {"x": np.ones((batch, width), "f")}
+    ws.run(net, feeds, x)
+    tracemalloc.start()
+    ws.run(net, feeds, x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def test_one_gradient_is_alive_at_a_time():
+    weight = 512 * 512 * 4
+    assert extra_memory(12, 512, 2, optim.SGD(0.1, momentum=0.9)) < 1.6 * weight
+    assert extra_memory(12, 512, 2, optim.SGD(0.1), plan_memory=False) > 12 * weight
+
+
+def test_activations_die_after_their_last_use():
+    activation = 2048 * 64 * 4
+    assert extra_memory(20, 64, 2048) < 2.5 * activation
+    assert extra_memory(20, 64, 2048, plan_memory=False) > 20 * activation
