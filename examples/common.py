@@ -14,12 +14,18 @@ Batch = Mapping[str, np.ndarray]
 Digits = tuple[np.ndarray, np.ndarray]
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
 def command_line(description: str | None, steps: int) -> argparse.ArgumentParser:
     """A parser that knows `--steps`."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--steps", type=int, default=steps, help=f"steps to train ({steps})")
+    parser.add_argument("--steps", type=positive, default=steps, help=f"steps to train ({steps})")
     return parser
 
 
@@ -47,5 +53,4 @@ def train(
 ) -> None:
     """Run a training net on `steps` batches, and print how the loss fell."""
     losses = [ws.run(net, next_batch(), fetch=[loss])[loss] for _ in track(range(steps), net.name)]
-    if losses:
-        print(f"Loss: {np.mean(losses[:10]):.3f} at first, {np.mean(losses[-10:]):.3f} at last")
+    print(f"Loss: {np.mean(losses[:10]):.3f} at first, {np.mean(losses[-10:]):.3f} at last")

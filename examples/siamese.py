@@ -53,7 +53,7 @@ def pairs(data: Digits, size: int, rng: np.random.Generator) -> Batch:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = command_line(__doc__, steps=500)
+    parser = command_line(__doc__, steps=1000)
     parser.add_argument("--out", type=Path, default="out", help="the folder for the nets (out)")
     args = parser.parse_args(argv)
 
@@ -68,7 +68,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Cloned init net gives the same {weight.name}:", np.array_equal(alone, ws[weight.name]))
 
     (seen, held_out), rng = digits(), np.random.default_rng(0)
-    train_net = optim.Adam(3e-3).minimize(model, loss)
+    train_net = optim.Adam(optim.LinearDecay(0.02, args.steps)).minimize(model, loss)
     train(ws, train_net, loss, lambda: pairs(seen, 64, rng), args.steps)
 
     images = dict(pairs(held_out, 2000, rng))
