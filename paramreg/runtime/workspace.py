@@ -340,7 +340,7 @@ class Workspace:
     def _own_rows(self, name: str, loaded: Mapping[str, Array]) -> Array:
         """A loaded value, without the rows of a sharded table that other ranks own."""
         blob, value = self._registry.blobs[name], loaded[name]
-        rows = self._registry.blobs[blob.owner or name].shard
+        rows = self._registry.blobs.get(blob.owner or name, blob).shard
         if rows is None:
             return value
         if None in blob.shape:  # Sparse gradients that wait for a step.
