@@ -47,12 +47,8 @@ class MpiJob(Job):
             world().meet(f"running {graph.name}", problem=str(error))
 
 
-def require_agreement(activity: str, registry: Registry, more: Facts) -> None:
-    """Compare a digest of the registry and `more` between the ranks, and name what differs."""
-    facts = {repr(name): _facts(parameter) for name, parameter in sorted(registry.items())}
-    facts = {"the registry": {"seed": str(registry.seed)}, **facts}
-    for subject, aspects in more.items():
-        facts.setdefault(subject, {}).update(aspects)
+def require_agreement(activity: str, facts: Facts) -> None:
+    """Compare a digest of `facts` between the ranks, and name what differs."""
     if len(set(world().meet(activity, _digest(facts)))) == 1:
         return
     first, *others = world().meet(activity, facts)
@@ -69,6 +65,12 @@ def require_agreement(activity: str, registry: Registry, more: Facts) -> None:
                         f"The ranks differ in the {aspect} of {subject}: {ours} on rank 0, but "
                         f"{theirs} on rank {rank}."
                     )
+
+
+def registry_facts(registry: Registry) -> Facts:
+    """All that decides a registry's parameters and their first values."""
+    facts = {repr(name): _facts(registry[name]) for name in sorted(registry)}
+    return {"the registry": {"seed": str(registry.seed)}, **facts}
 
 
 def _facts(parameter: Parameter) -> dict[str, str]:

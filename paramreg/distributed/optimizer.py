@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from paramreg.distributed.job import MpiJob, require_agreement
+from paramreg.distributed.job import Facts, MpiJob, registry_facts, require_agreement
 from paramreg.distributed.world import size
 from paramreg.errors import ParamregError
 from paramreg.graph import GradientSlice
@@ -58,13 +58,24 @@ class DataParallel(Optimizer):
 
     def minimize(self, model: ModelHelper, loss: Blobs, **options: Any) -> Net:
         """As the wrapped optimizer's. Every rank calls it, and then runs the net in step."""
-        net = super().minimize(model, loss, **options)
-        if size() > 1:
-            registry = model.registry
-            registry.job = MpiJob()
-            held = {n: g for n, g in model.gradients.items() if registry[n].shard != range(0)}
-            model.gradients = Gradients(net, held)
+        if size() == 1:
+            return super().minimize(model, loss, **options)
+        require_agreement("building a training net", self._facts(options))
+        net, registry = super().minimize(model, loss, **options), model.registry
+        registry.job = MpiJob()
+        held = {n: g for n, g in model.gradients.items() if registry[n].shard != range(0)}
+        model.gradients = Gradients(net, held)
         return net
+
+    def _facts(self, options: Mapping[str, Any]) -> Facts:
+        params = options.get("params")
+        groups = [
+            {key: value for key, value in group.items() if key != "params"}
+            for group in (params if isinstance(params, list | tuple) else [params])
+            if isinstance(group, Mapping)
+        ]
+        settings = {"kind": self.label, **self.defaults, **options, "params": groups}
+        return {"the optimizer": {key: repr(value) for key, value in settings.items()}}
 
     def emitter(self, model: ModelHelper, name: str, taken: Container[str]) -> Updates:
         return _RankUpdates(model.registry, name, taken)
@@ -77,14 +88,14 @@ class DataParallel(Optimizer):
             return found
         registry = model.registry
         kinds = {n: "dense" if isinstance(found[n], str) else "sparse" for n in sorted(found)}
-        facts = {repr(name): {"gradient": kind} for name, kind in kinds.items()}
-        settings = {key: repr(value) for key, value in self.defaults.items()}
-        facts["the optimizer"] = {"kind": self.label, **settings}
-        require_agreement("building a training net", registry, facts)
+        facts = registry_facts(registry)
+        for name, kind in kinds.items():
+            facts[repr(name)]["gradient"] = kind
+        require_agreement("building a training net", facts)
 
         share = emit.RankShare(batch, subject=emit.stem)
-        computed = [registry[name] for name in sorted(model.net.persistent())]
-        for names in _buckets(p for p in computed if emit.is_taken(p.name)):
+        used = [registry[name] for name in sorted(model.net.persistent())]
+        for names in _buckets(p for p in used if emit.is_taken(p.name)):
             emit.RankMean([share, *names], names, subject=repr(names[0]))
         means: dict[str, Gradient] = {}
         for names in _buckets(registry[name] for name in kinds if kinds[name] == "dense"):

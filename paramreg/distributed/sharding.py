@@ -1,6 +1,6 @@
 """Splitting a table by rows over the ranks."""
 
-from paramreg.distributed.job import MpiJob, require_agreement
+from paramreg.distributed.job import MpiJob, registry_facts, require_agreement
 from paramreg.distributed.lookups import localized
 from paramreg.distributed.world import owned_rows, rank, size
 from paramreg.errors import ParamregError
@@ -33,7 +33,7 @@ def shard(model: ModelHelper, name: str | ParameterInfo) -> range:
     rows = owned_rows(table.shape[0] or 0, rank())
     table = table._replace(param_type=ParameterType.SPARSE)
     if size() > 1:
-        require_agreement(f"sharding {table.name!r}", registry, {})
+        require_agreement(f"sharding {table.name!r}", registry_facts(registry))
         registry.job, table = MpiJob(), table._replace(shard=rows)
         for blob in filter(None, (table.name, table.master)):
             registry.declare(registry[blob]._replace(shard=rows))
