@@ -3,10 +3,10 @@
 None of this changes a result, not even in its last bit.
 """
 
-import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from paramreg.passes.flow import Flow, Node, in_place
+from paramreg.passes.order import topological
 
 
 def accumulate_early(flow: Flow) -> None:
@@ -32,14 +32,15 @@ def update_early(flow: Flow) -> None:
     last = max((place for place, n in enumerate(flow.nodes) if n.is_gradient), default=None)
     if last is None:
         return
-    eager = [
-        place > last or (node.is_gradient and node.op.type in ("Sum", "Copy"))
+    eager = {
+        place
         for place, node in enumerate(flow.nodes)
-    ]
-    flow.nodes = [flow.nodes[place] for place in _sorted(_prerequisites(flow, eager), eager)]
+        if place > last or (node.is_gradient and node.op.type in ("Sum", "Copy"))
+    }
+    flow.nodes = [flow.nodes[place] for place in topological(_prerequisites(flow, eager), eager)]
 
 
-def _prerequisites(flow: Flow, eager: Sequence[bool]) -> list[set[int]]:
+def _prerequisites(flow: Flow, eager: set[int]) -> list[set[int]]:
     """Per node, the places of the nodes that must run before it."""
     producers, readers = flow.producers(), flow.readers()
     current = dict(flow.inputs)  # The latest value of each persistent blob.
@@ -56,30 +57,13 @@ def _prerequisites(flow: Flow, eager: Sequence[bool]) -> list[set[int]]:
                 current[name] = value
         if in_place(node, flow.stores):
             needs.update(checks)
-        if node.definition.checks_values and not eager[place]:
+        if node.definition.checks_values and place not in eager:
             checks = [place]  # The nodes that are not eager keep their order.
         if node.definition.has_effects:
             needs.update(range(fence + 1, place))
             fence = place
         before.append({other for other in needs if 0 <= other < place})
     return before
-
-
-def _sorted(before: Sequence[set[int]], eager: Sequence[bool]) -> Iterator[int]:
-    """A topological order in which a ready eager node goes first, else the earliest."""
-    after: list[list[int]] = [[] for _ in before]
-    for place, needs in enumerate(before):
-        for other in needs:
-            after[other].append(place)
-    waiting = list(map(len, before))
-    ready = sorted((not eager[place], place) for place, count in enumerate(waiting) if not count)
-    while ready:
-        _, place = heapq.heappop(ready)
-        yield place
-        for other in after[place]:
-            waiting[other] -= 1
-            if not waiting[other]:
-                heapq.heappush(ready, (not eager[other], other))
 
 
 def deaths(nodes: Sequence[Node], keep: set[int]) -> list[tuple[int, ...]]:

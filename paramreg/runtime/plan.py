@@ -146,6 +146,7 @@ class _Execution:
         self._stores, self._store = flow.stores, store
         self._environment, self._memories = environment, memories
         self._pending: dict[str, Cell] = {}
+        self._latest: dict[str, int] = {}
         self._has_changed = False
 
     def run(self, steps: Sequence[_Step], is_random: bool) -> None:
@@ -203,9 +204,10 @@ class _Execution:
         for value, output in zip(writes, result if type(result) is tuple else (result,)):
             if value in self._stores:
                 shared = [other for other in inputs if not any(other is u for u in updated)]
-                cell = self.homes[value] = self._pending[self._stores[value]] = _adopted(
-                    output, shared
-                )
+                name, cell = self._stores[value], _adopted(output, shared)
+                self.homes[value] = cell
+                if value > self._latest.get(name, -1):  # Rewrites may reorder writes.
+                    self._latest[name], self._pending[name] = value, cell
                 output = cell.read()
             self.slots[value] = output
         self.slots[-1] = None

@@ -1,0 +1,79 @@
+"""Timing and memory, for a process that runs one workload. It also runs on Caffe2's Python 3.9."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+RNG = np.random.RandomState(0)
+STEPS = 30
+
+
+def fastest(action, repeats=3):
+    """The least seconds that `action` takes."""
+    seconds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        action()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds)
+
+
+def fastest_step(step):
+    """The least seconds of a training step, which returns its loss. The loss must fall."""
+    losses = [float(step())]
+    seconds = fastest(lambda: losses.append(float(step())), STEPS)
+    if not losses[-1] < losses[0]:
+        raise SystemExit(f"The loss went from {losses[0]} to {losses[-1]}.")
+    return seconds
+
+
+def _status(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def peak_mib(action):
+    """The most resident memory during `action`, above that before it. Linux only."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    action()
+    return _status("VmHWM") - before
+
+
+def peak_after_warm_up(run, *sizes):
+    """The peak of `run(depth, width, batch)`, after a tiny run of it."""
+    run(2, 8, 2)
+    return peak_mib(lambda: run(*sizes))
+
+
+def siamese_batch():
+    images = RNG.rand(2, 64, 1, 28, 28).astype("f")
+    return {"left/image": images[0], "right/image": images[1], "label": labels(2, 64)}
+
+
+def rnn_batch():
+    columns = {f"{kind}{t}": labels(128, 32) for t in range(32) for kind in ("ids", "label")}
+    return {"h0": np.zeros((32, 256), "f"), **columns}
+
+
+def sparse_batch():
+    batch = {"label": labels(2, 512)}
+    for side in ("user", "item"):
+        batch[f"{side}/ids"] = labels(10**6, 512 * 20).astype("int64")
+        batch[f"{side}/lengths"] = np.full(512, 20, "int32")
+    return batch
+
+
+def labels(below, count):
+    return RNG.randint(below, size=count).astype("int32")
+
+
+def main(workloads):
+    """Run `NAME [SCALE]` of the command line, and print its figure and its peak memory."""
+    name, *scale = sys.argv[1:]
+    figures = []
+    peak = peak_mib(lambda: figures.append(workloads[name](*map(int, scale))))
+    print(json.dumps([figures[0], peak]))
