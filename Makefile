@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 DESCRIPTORS := paramreg/proto/descriptors.binpb
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos $(sort $(wildcard protos/*.proto protos/*/*/*.proto))
 
-.PHONY: demo test lint protos bench clean
+.PHONY: demo test lint protos docs bench clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/siamese.py
@@ -22,6 +22,9 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 
 protos: $(VENV)/has-lint
 	$(PROTOC) --descriptor_set_out=$(DESCRIPTORS)
+
+docs: $(VENV)/has-test
+	$(BIN)/python docs/generate_operators.py docs/operators.md
 
 bench: $(VENV)/has-test
 	$(BIN)/python -m benchmarks $(ARGS)
