@@ -12,9 +12,15 @@ _MODULES = {
     "plans and tasks": "checkpoint dataio dataset net_builder pipeline queue_util session task",
     "control flow": "control control_ops_grad control_ops_util",
     "layers": "layer_model_helper layer_model_instantiator layer_parameter_sharing layers",
-    "schema": "record_queue schema",
+    "schema": "db_file_reader record_queue schema text_file_reader",
     "training on several devices": "data_parallel_model data_workers parallel_workers",
-    "Caffe2's own tools": "caffe_translator experiment_util net_printer timeout_guard visualize",
+    "the normalizers of layers": "normalizer normalizer_context",
+    "the regularizers of layers": "regularizer_context",
+    "Caffe2's model zoo and ready-made networks": "attention crf hsm_util models",
+    "Caffe2's own tools": (
+        "caffe_translator device_checker experiment_util functional gradient_checker net_printer "
+        "onnx timeout_guard transformations"
+    ),
 }
 _AREAS = {module: area for area, modules in _MODULES.items() for module in modules.split()}
 
@@ -34,6 +40,11 @@ class _Refusing(type):
 def absent(name: str, area: str) -> Any:
     """A stand-in for the class or function `name`, which belongs to `area`."""
     return _Refusing(name, (), {"area": area})
+
+
+def stand_ins(area: str, names: str) -> dict[str, Any]:
+    """A stand-in for each of the words in `names`, to add to a module."""
+    return {name: absent(name, area) for name in names.split()}
 
 
 def members(module: str, area: str) -> Callable[[str], Any]:

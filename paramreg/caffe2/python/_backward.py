@@ -5,6 +5,7 @@ from typing import Any
 
 from paramreg import graph
 from paramreg.caffe2.errors import Caffe2RuntimeError
+from paramreg.caffe2.python._absent import absent
 from paramreg.caffe2.python._blobs import ONE_BLOB, BlobReference, GradientSlice, blob_name
 from paramreg.caffe2.python._operators import op_to_proto
 from paramreg.errors import ParamregError, did_you_mean
@@ -54,6 +55,8 @@ def gradient_map(result: Result) -> dict[BlobReference, Any]:
 
 class GradientRegistry:
     """Gradients of operators that are in no net."""
+
+    RegisterGradient = absent("RegisterGradient", "gradient makers; use paramreg.register_op")
 
     @classmethod
     def GetBackwardPass(

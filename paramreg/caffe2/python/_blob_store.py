@@ -98,10 +98,11 @@ class CreatedNet:
             note_device(caffe2_pb2.OperatorDef.FromString(rest).device_option)
         note_device(caffe2_pb2.NetDef.FromString(graph.rest).device_option)
         versions = Versions(graph.ops)
+        is_single = len(graph.ops) == 1  # Its temporaries are for the operators that follow.
         self.written = [
             name
             for name, value in versions.final.items()
-            if versions.producers[value] >= 0 and not is_temporary(name)
+            if versions.producers[value] >= 0 and (is_single or not is_temporary(name))
         ]
         # What a net updates, and all that an init net makes, is stored for updates in place.
         persistent = {n for n in self.written if n in versions.external or not versions.external}
@@ -214,6 +215,7 @@ class Workspace:
             raise Caffe2RuntimeError(
                 f"The net {graph.name!r} already exists; pass overwrite=True to replace it."
             )
+        graph = self._open_readers(graph)
         created = CreatedNet(self, graph)
         created.refuse_missing([name for name in created.plan.inputs if name not in cells])
         try:
@@ -225,6 +227,15 @@ class Workspace:
             cells.setdefault(name, EMPTY)
         self.nets[graph.name] = created
         return created
+
+    def _open_readers(self, graph: Graph) -> Graph:
+        """Open now the databases that a net both opens and reads, or each run would start over."""
+        read = {op.inputs for op in graph.ops if op.type == "TensorProtosDBInput"}
+        opening = [op for op in graph.ops if op.type == "CreateDB" and op.outputs in read]
+        if not opening:
+            return graph
+        self.run(Graph(graph.name, tuple(opening)))
+        return replace(graph, ops=tuple(op for op in graph.ops if op not in opening))
 
     def run(self, obj: Any) -> None:
         """Run a net or an `OperatorDef` once."""

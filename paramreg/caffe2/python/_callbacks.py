@@ -5,22 +5,36 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.caffe2.errors import require
+from paramreg.caffe2.python import workspace
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, Array, TensorType
 from paramreg.graph.types import as_dtype
 from paramreg.ops import Operator, register_op
+from paramreg.ops.arguments import Ints
 from paramreg.ops.emit import Backward, Gradients
 
 _functions: dict[str, Callable[..., None]] = {}
 
 
-def token_for(forward: Callable[..., None], backward: Callable[..., None] | None) -> str:
+def token_for(forward: Any, backward: Any, pass_workspace: bool) -> str:
     """The name under which operators find these functions in this process."""
     token = f"{getattr(forward, '__name__', 'function')}:{len(_functions)}"
-    _functions[token] = forward
+    _functions[token] = _callback(forward, pass_workspace)
     if backward is not None:
-        _functions[f"{token}_gradient"] = backward
+        _functions[f"{token}_gradient"] = _callback(backward, pass_workspace)
     return token
+
+
+def _callback(given: Any, pass_workspace: bool) -> Callable[..., None]:
+    """`given` is a function, or a tuple of a factory of one, its arguments and its keywords."""
+    function: Callable[..., None] = (
+        given[0](*given[1], **given[2]) if isinstance(given, tuple) else given
+    )
+    require(callable(function), f"A Python operator needs a function, not {function!r}.")
+    if pass_workspace:
+        return lambda inputs, outputs: function(inputs, outputs, workspace.current())
+    return function
 
 
 class Tensor:
@@ -55,6 +69,14 @@ class Python(Operator):
     outputs = "Y*"
     has_effects = True
     token: str
+    grad_output_indices: Ints = ()
+    grad_input_indices: Ints = ()
+
+    def setup(self) -> None:
+        counts = {"grad_input_indices": self.n_inputs, "grad_output_indices": self.n_outputs}
+        for name, count in counts.items():
+            if not all(0 <= at < count for at in getattr(self, name)):
+                raise ParamregError(f"{name!r} must lie between 0 and {count - 1}")
 
     def infer(self, *inputs: Any) -> list[TensorType]:
         return [UNKNOWN] * self.n_outputs
@@ -70,7 +92,7 @@ class Python(Operator):
         token = f"{self.token}_gradient"
         if token not in _functions:
             raise ParamregError("has no gradient; give Net.Python a grad_f, or use StopGradient")
-        results = [g.fresh() for _ in g.inputs]
-        heads = map(g.grad, range(self.n_outputs))
-        g.Python([*g.inputs, *g.outputs, *heads], results, token=token)
-        return results
+        results = {at: g.fresh() for at in self.grad_input_indices or range(self.n_inputs)}
+        heads = map(g.grad, self.grad_output_indices or range(self.n_outputs))
+        g.Python([*g.inputs, *g.outputs, *heads], list(results.values()), token=token)
+        return list(map(results.get, range(self.n_inputs)))

@@ -1,7 +1,7 @@
 """Caffe2's `Net`: copies, gradients and settings, on top of the builder."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -73,12 +73,28 @@ class Net(Builder):
         self._attributes: dict[str, list[Any]] = {}
 
     def Python(
-        self, f: Callable[..., None], grad_f: Callable[..., None] | None = None
+        self,
+        f: Any,
+        grad_f: Any = None,
+        python_func_type: str | None = None,
+        pass_workspace: bool = False,
+        grad_output_indices: Sequence[int] | None = None,
+        grad_input_indices: Sequence[int] | None = None,
     ) -> Callable[..., Any]:
-        """What adds an operator that calls `f(inputs, outputs)`, with `grad_f` as its gradient."""
+        """What adds an operator that calls `f(inputs, outputs)`, with `grad_f` as its gradient.
+
+        `grad_f` gets the inputs, the outputs and the gradients of those at `grad_output_indices`,
+        and fills in the gradients of the inputs at `grad_input_indices`; by default, of all.
+        """
         from paramreg.caffe2.python._callbacks import token_for
 
-        return functools.partial(self._CreateAndAddToSelf, "Python", token=token_for(f, grad_f))
+        return functools.partial(
+            self._CreateAndAddToSelf,
+            "Python",
+            token=token_for(f, grad_f, pass_workspace),
+            grad_output_indices=grad_output_indices,
+            grad_input_indices=grad_input_indices,
+        )
 
     # Nets from nets.
 
@@ -113,7 +129,9 @@ class Net(Builder):
         if update_external_list:
             versions = Versions(ops)
             inputs = list(versions.external)
-            outputs = [blob for blob in outputs if blob in versions.final]
+            read = {blob for op in ops for blob in op.inputs}
+            written = dict.fromkeys(blob for op in ops for blob in op.outputs)
+            outputs = [blob for blob in written if blob in outputs or blob not in read]
         return Net(replace(graph, name=name, ops=ops, inputs=tuple(inputs), outputs=tuple(outputs)))
 
     def ClonePartial(

@@ -24,6 +24,7 @@ __all__ = [
     "BlobReference",
     "C",
     "CreateOperator",
+    "CreatePythonOperator",
     "DataType",
     "DeviceOption",
     "DeviceScope",
@@ -34,6 +35,7 @@ __all__ = [
     "GradientSlice",
     "InferBlobDevices",
     "InferOpBlobDevices",
+    "InferOpBlobDevicesAsDict",
     "IsGPUDeviceType",
     "IsOperator",
     "IsOperatorWithEngine",
@@ -71,6 +73,22 @@ def GlobalInit(args: Sequence[str]) -> None:
 def GetGlobalInitArgs() -> list[str]:
     """The flags given to `GlobalInit`."""
     return list(_init_args)
+
+
+def CreatePythonOperator(
+    f: Any,
+    inputs: Any,
+    outputs: Any,
+    grad_f: Any = None,
+    pass_workspace: bool = False,
+    python_func_type: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """The `OperatorDef` of what `Net.Python` adds."""
+    from paramreg.caffe2.python._callbacks import token_for
+
+    token = token_for(f, grad_f, pass_workspace)
+    return CreateOperator("Python", inputs, outputs, token=token, **kwargs)
 
 
 def IsOperator(op_type: str) -> bool:
@@ -122,6 +140,11 @@ def device_option_equal(
 def InferOpBlobDevices(op: Any) -> tuple[list[Any], list[Any]]:
     """The devices of an operator's inputs and outputs: its own."""
     return [op.device_option] * len(op.input), [op.device_option] * len(op.output)
+
+
+def InferOpBlobDevicesAsDict(op: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`InferOpBlobDevices`, by the blobs' names."""
+    return dict.fromkeys(op.input, op.device_option), dict.fromkeys(op.output, op.device_option)
 
 
 def InferBlobDevices(net: Net) -> dict[str, Any]:

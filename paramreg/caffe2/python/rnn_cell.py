@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from paramreg.caffe2.errors import require
 from paramreg.caffe2.python import brew, core
+from paramreg.caffe2.python._absent import stand_ins
 from paramreg.caffe2.python._cells import MultiRNNCell, RNNCell, pinned
 from paramreg.caffe2.python.helpers.common import Blob, constant, parameter
 from paramreg.caffe2.python.model_helper import ModelHelper
@@ -180,3 +181,12 @@ def recurrent_layers(
 
 _LSTM = recurrent_layers  # The name under which programs give it their own cells.
 LSTM = functools.partial(recurrent_layers, LSTMCell)
+
+
+globals().update(
+    stand_ins(
+        "recurrent cells other than LSTM and GRU",
+        "AttentionCell BasicRNN BasicRNNCell DropoutCell LSTMWithAttention LayerNormLSTM "
+        "LayerNormLSTMCell MILSTM MILSTMCell UnrolledCell cudnn_LSTM",
+    )
+)

@@ -1,5 +1,7 @@
 """Conversions between arrays, arguments and messages."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from paramreg.caffe2.errors import Caffe2RuntimeError
+from paramreg.caffe2.errors import Caffe2RuntimeError, require
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core
 from paramreg.caffe2.python._operators import argument_value
@@ -121,6 +123,38 @@ def BuildUniqueMutexIter(
         )
         net.AtomicIter([init_net.CreateMutex([], [mutex]), counter], [counter])
     return counter
+
+
+def raiseIfNotEqual(a: object, b: object, msg: str) -> None:
+    """Raise with `msg` unless the two are equal."""
+    require(a == b, f"{msg}. {a} != {b}")
+
+
+def debug(f: Callable[..., Any]) -> Callable[..., Any]:
+    """A decorator: at a terminal, an exception in `f` opens the debugger before it passes on."""
+
+    @functools.wraps(f)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return f(*args, **kwargs)
+        except Exception as error:
+            if sys.stdin.isatty():
+                import pdb
+
+                print(f"{type(error).__name__}: {error}", file=sys.stderr)
+                pdb.post_mortem()
+            raise
+
+    return guarded
+
+
+class DebugMode:
+    """`debug` as a call."""
+
+    @staticmethod
+    def run(func: Callable[[], Any]) -> Any:
+        """Call `func` under `debug`."""
+        return debug(func)()
 
 
 def EnumClassKeyVals(cls: type) -> dict[str, str]:

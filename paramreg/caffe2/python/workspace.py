@@ -9,8 +9,8 @@ from typing import Any
 
 from paramreg.caffe2.errors import Caffe2KeyError, Caffe2RuntimeError
 from paramreg.caffe2.proto import caffe2_pb2
-from paramreg.caffe2.python import _predictor, core, scope
-from paramreg.caffe2.python._absent import absent
+from paramreg.caffe2.python import _predictor, _serialization, core, scope
+from paramreg.caffe2.python._absent import stand_ins
 from paramreg.caffe2.python._blob_store import EMPTY, CreatedNet
 from paramreg.caffe2.python._blob_store import Workspace as Workspace
 from paramreg.caffe2.python._blobs import blob_name
@@ -29,9 +29,12 @@ GetNameScope = scope.CurrentNameScope
 GetNetName = StringifyNetName = core.get_net_name
 StringifyBlobName = blob_name
 
-RunPlanInBackground = absent("RunPlanInBackground", "plans and tasks")
-FetchInt8Blob = absent("FetchInt8Blob", "int8 quantization")
-FetchInt8BlobRealVal = absent("FetchInt8BlobRealVal", "int8 quantization")
+globals().update(
+    **stand_ins("plans and tasks", "RunPlanInBackground"),
+    **stand_ins("int8 quantization", "FetchInt8Blob FetchInt8BlobRealVal"),
+    **stand_ins("immediate mode", "FeedImmediate FetchImmediate StartImmediate StopImmediate"),
+    **stand_ins("Caffe2's own tools", "ApplyTransform FetchTorch GetOperatorCost StartMint"),
+)
 
 _workspaces = {"default": Workspace()}
 _current = "default"
@@ -120,6 +123,16 @@ def FetchBlob(name: object) -> Any:
 def FetchBlobs(names: Iterable[object]) -> list[Any]:
     """A copy of each blob."""
     return list(map(FetchBlob, names))
+
+
+def SerializeBlob(name: object) -> bytes:
+    """The bytes of the blob's `BlobProto`."""
+    return _serialization.serialized(blob_name(name), FetchBlob(name))
+
+
+def DeserializeBlob(name: object, content: bytes) -> None:
+    """Feed the blob with what `SerializeBlob` gave."""
+    FeedBlob(name, _serialization.deserialized(blob_name(name), content))
 
 
 class _Blobs(MutableMapping[Any, Any]):

@@ -1,5 +1,6 @@
 """Caffe2's optimizers. They add update operators to a net, and their state to its init net."""
 
+from paramreg.caffe2.python._absent import stand_ins
 from paramreg.caffe2.python.optimizer.adaptive import (
     AdadeltaOptimizer,
     AdagradOptimizer,
@@ -61,3 +62,12 @@ __all__ = [
     "reset_optimizer_instance_count",
     "set_lr_injection",
 ]
+
+globals().update(
+    stand_ins(
+        "experimental optimizers",
+        "DecayAdagradOptimizer FtrlOptimizer GFtrlOptimizer StormOptimizer WngradOptimizer "
+        "YellowFinOptimizer build_decay_adagrad build_ftrl build_gftrl build_storm build_wngrad "
+        "build_yellowfin",
+    )
+)

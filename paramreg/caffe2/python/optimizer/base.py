@@ -11,7 +11,10 @@ import numpy as np
 from paramreg.caffe2.errors import Caffe2TypeError, Caffe2ValueError, out_of_scope, require
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core, scope, workspace
+from paramreg.caffe2.python._operators import settings_of
 from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, dimensions
+from paramreg.errors import ParamregError, did_you_mean, warn
+from paramreg.ops import lookup
 
 _optimizer_instance_count: Counter[str] = Counter()
 
@@ -174,13 +177,26 @@ class Optimizer:
         if not isinstance(lr, core.BlobReference):
             lr = core.ScopedBlobReference(lr)
         if not net.BlobIsDefined(lr):
-            base_lr = -float(base_learning_rate)
-            net.LearningRate([iteration], lr, base_lr=base_lr, policy=policy, **kwargs)
+            schedule = {"base_lr": -float(base_learning_rate), "policy": policy, **kwargs}
+            self._check_schedule(schedule)
+            net.LearningRate([iteration], lr, **schedule)
         factors = {"scaled_lr": self._lr_multiplier, "local_scaled_lr": self._local_lr_multiplier}
         for name, factor in factors.items():
             if factor is not None:
                 lr = net.Mul([lr, factor], self.make_unique_blob_name(name), broadcast=1)
         return lr, iteration
+
+    def _check_schedule(self, schedule: dict[str, Any]) -> None:
+        """Refuse now what LearningRate would refuse at the first run, and warn of typos."""
+        kind = type(self).__name__
+        try:
+            bound = lookup("LearningRate")(settings_of(dict(schedule)).args, 1, 1)
+        except ParamregError as error:
+            raise Caffe2ValueError(f"The learning rate of {kind}: {error}.") from None
+        known = [*bound.arguments(), *vars(self), "weight_decay"]
+        for name in schedule:
+            if name not in known and (hint := did_you_mean(name, known)):
+                warn(f"{kind} ignores {name!r}.{hint}")
 
     @staticmethod
     def dedup(net: core.Net, sparse_dedup_aggregator: str | None, grad: Any) -> Any:
