@@ -1,14 +1,19 @@
 """Sigmoid-shaped activations, and those that gate X with one."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops.elementwise import Term, Unary, blocks, masked, unary
+from paramreg.ops.base import register_op
+from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.elementwise import SameDtype, Term, Unary, blocks, masked, unary
+from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.erf import erf
 from paramreg.ops.rectifiers import relu
+from paramreg.ops.shapes import Tensor, canonical_axis, require, require_float
 
 
 def _sigmoid(x: Array) -> Any:
@@ -115,6 +120,38 @@ class Swish(Unary):
     def bend(self, x: Term) -> Term:
         gate = x.Sigmoid()
         return gate * (1 - gate) * (2 + x * (1 - 2 * gate))
+
+
+@register_op
+class Glu(SameDtype):
+    """The first half of X along the axis `dim`, times the sigmoid of the second half."""
+
+    dim: int = -1
+
+    def infer(self, x: Tensor) -> Tensor:
+        axis = canonical_axis(self.dim, x.rank, "dim")
+        size = x.shape[axis]
+        require(size is None or size % 2 == 0, f"axis {axis} must have an even size, not {size}")
+        return Tensor((*x.shape[:axis], size and size // 2, *x.shape[axis + 1 :]), require_float(x))
+
+    def run(self, x: Array) -> Any:
+        values, gates = np.split(x, 2, self.dim)
+        y = _sigmoid(gates)
+        y *= values
+        return y
+
+    def gradient(self, g: Backward) -> Gradients:
+        values, gates = g.Split(g.inputs, 2, axis=self.dim)
+        opened, dy = g.Sigmoid([gates]), g.grad()
+        halves = [g.Mul([dy, opened]), g.SigmoidGradient([opened, g.Mul([dy, values])])]
+        return [g.Concat(halves, axis=self.dim)]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        a, b, c = draw.shape(3)
+        yield case(draw.floats(a, 2 * b))
+        yield case(draw.floats(a, 2 * b, c), dim=1)
+        yield case(draw.floats(2 * a, b), dim=-2, caffe2="nothing")
 
 
 @unary("Y dY")

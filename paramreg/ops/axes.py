@@ -8,7 +8,7 @@ import numpy as np
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph import Array, Dim, DType, TensorType
 from paramreg.graph.types import INT64, require_memory
-from paramreg.ops.arguments import Ints
+from paramreg.ops.arguments import Ints, dtype_code
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.casts import KeepsDType
@@ -210,3 +210,41 @@ class TileGradient(_Tiling):
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.Tile([g.grad(), *g.inputs[1:]], **g.args)]
+
+
+@register_op
+class NumpyTile(KeepsDType):
+    """Copies of X, end to end: along each axis, as many as `repeats` lists for it."""
+
+    inputs = "X repeats:index"
+    checks_values = True
+
+    def infer(self, x: Tensor, repeats: Tensor) -> Tensor:
+        require_integer(repeats, "repeats")
+        require(repeats.shape in ((x.rank,), (None,)), f"repeats must list all {x.rank} axes")
+        return Tensor((None,) * x.rank, x.dtype)
+
+    def run(self, x: Array, repeats: Array) -> Array:
+        copies = repeats.tolist()
+        require(min(copies, default=0) >= 0, f"the repeats {copies} must not be negative")
+        require_memory("the result", x.nbytes * (count(copies) or 0))
+        return np.tile(x, copies)
+
+    def gradient(self, g: Backward) -> Gradients:
+        # With an axis of copies before each axis of X, tiling is broadcasting.
+        x, int64 = g.inputs[0], dtype_code(INT64)
+
+        def with_copies(blob: str, copies: str) -> Any:
+            pairs = g.Concat([copies, g.Shape([x])], axis=1, add_axis=True)
+            return g.Reshape([blob, g.FlattenToVec([pairs])])
+
+        dy = with_copies(g.grad(), g.Cast([g.inputs[1]], to=int64))
+        single = with_copies(x, g.ConstantFill([g.inputs[1]], value=1, dtype=int64))
+        return [g.ResizeLike([g.ExpandGradient([dy, single]), x])]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        x = draw.floats(*draw.shape(draw.dim(1, 3)))
+        yield case(x, draw.ints(3, x.ndim, dtype="int64") + 1)
+        yield case(x, draw.ints(3, x.ndim) + 1, caffe2="nothing")
+        yield case(draw.floats(2, 3), np.array([0, 2], INT64), caffe2="values")

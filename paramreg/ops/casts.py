@@ -54,6 +54,18 @@ class Alias(_Identity):
 
 
 @register_op
+class AliasWithName(_Identity):
+    """X, like Copy. Tracing tools label it with the arguments, which change nothing."""
+
+    name: str = ""
+    is_backward: bool = False
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.floats(*draw.shape()), name="boxes", is_backward=draw.dim(0, 1))
+
+
+@register_op
 class EnsureDense(_Identity):
     """X, with a gradient that is dense even if only lookups use the output."""
 

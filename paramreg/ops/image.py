@@ -1,4 +1,4 @@
-"""Padding, resizing and rearranging images."""
+"""Padding and rearranging images."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
@@ -7,12 +7,11 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Dim
-from paramreg.graph.types import require_memory
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.geometry import Padded, Spatial
-from paramreg.ops.shapes import Tensor, require, require_float, require_rank, same_dim
+from paramreg.ops.shapes import Tensor, require, require_float, require_rank
 
 
 class _Pad(Padded):
@@ -110,116 +109,6 @@ class PadImageGradient(_Pad):
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.PadImage([g.grad()], **{**g.args, "value": 0.0})]
-
-
-class _Resize(Spatial):
-    checks_values = True
-
-    height_scale: float = 1.0
-    width_scale: float = 1.0
-
-    def setup(self) -> None:
-        self.factors(None)
-
-    def factors(self, scales: Array | None) -> Array:
-        """The scales of height and width, in single precision as Caffe2 rounds with it."""
-        given = (self.height_scale, self.width_scale) if scales is None else scales.ravel().tolist()
-        if not all(1e-30 < scale < 2**31 for scale in given):
-            raise ParamregError(f"the scales must be positive and below 2^31, not {tuple(given)}")
-        return np.array(given, np.float32)
-
-    def output(self, x: Tensor, scales: Tensor | None) -> Tensor:
-        """The type of Y."""
-        require_rank(x, "X", 4)
-        batch, channels, sizes = self.split(x.shape)
-        if scales is None:
-            sizes = tuple(n and _scaled(n, scale) for n, scale in zip(sizes, self.factors(None)))
-        else:
-            require(scales.shape in ((2,), (None,)), "scales must hold a height and a width scale")
-            require_float(scales)
-            sizes = (None, None)
-        return Tensor(self.join(batch, channels, sizes), x.dtype)
-
-
-def _scaled(size: int, scale: np.float32) -> int:
-    return int(np.float32(size) * scale)
-
-
-def _repeats(size: int, scale: np.float32) -> Array:
-    """How many outputs each input along an axis is the nearest to."""
-    sources = (np.arange(_scaled(size, scale), dtype=np.float32) / scale).astype(np.intp)
-    return np.bincount(np.minimum(sources, size - 1), minlength=size)
-
-
-def _memory_order(x: Array) -> list[int]:
-    """The axes of `x`, from the outermost in memory to the innermost."""
-    return sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
-
-
-@register_op
-class ResizeNearest(_Resize):
-    """Scales height and width by repeating or dropping pixels. `scales` overrides the arguments."""
-
-    inputs = "X scales:computed?"
-
-    def infer(self, x: Tensor, scales: Tensor | None = None) -> Tensor:
-        return self.output(x, scales)
-
-    def run(self, x: Array, scales: Array | None = None) -> Array:
-        x, factors = self.channels_first(x), self.factors(scales)
-        require_memory("the resized image", int(x.nbytes * factors.prod(dtype=float)))
-        order = _memory_order(x)
-        y = x.transpose(order)
-        for axis in (3, 2):
-            repeats = _repeats(x.shape[axis], factors[axis - 2])
-            y = y.take(np.arange(len(repeats)).repeat(repeats), order.index(axis))
-        return self.in_order(y.transpose(np.argsort(order)))
-
-    def gradient(self, g: Backward) -> Gradients:
-        dx = g.ResizeNearestGradient([g.grad(), *g.inputs], **g.args)
-        return [dx, None][: self.n_inputs]
-
-    @classmethod
-    def examples(cls, draw: Draw) -> Iterator[Case]:
-        for order in ("NCHW", "NHWC"):
-            x = draw.floats(*draw.shape(4))
-            height, width = draw.floats(2, low=0.5, high=3).tolist()
-            yield case(x, height_scale=2.0, width_scale=2.0, order=order)
-            yield case(x, height_scale=height, width_scale=width, order=order)
-            yield case(x, draw.floats(2, low=0.5, high=3), order=order)
-
-
-@register_op
-class ResizeNearestGradient(_Resize):
-    """The gradient of ResizeNearest."""
-
-    inputs = "dY X scales:computed?"
-    outputs = "dX"
-
-    def infer(self, dy: Tensor, x: Tensor, scales: Tensor | None = None) -> Tensor:
-        require_rank(dy, "dY", 4)
-        for pair in zip(dy.shape, self.output(x, scales).shape):
-            same_dim("the sizes of dY and Y", *pair)
-        return Tensor(x.shape, require_float(dy, x))
-
-    def run(self, dy: Array, x: Array, scales: Array | None = None) -> Array:
-        dy, x = self.channels_first(dy), self.channels_first(x)
-        for axis, scale in enumerate(self.factors(scales), 2):
-            repeats = _repeats(x.shape[axis], scale)
-            same_dim("the sizes of dY and Y", dy.shape[axis], int(repeats.sum()))
-            dx = np.zeros_like(dy, shape=(*dy.shape[:axis], len(repeats), *dy.shape[axis + 1 :]))
-            sums, lines = dx.swapaxes(0, axis), dy.swapaxes(0, axis)
-            starts, most = repeats.cumsum() - repeats, repeats.max(initial=0)
-            for copy in range(most):
-                if repeats.min() == most:
-                    sums += lines[copy::most]
-                else:
-                    sums[repeats > copy] += lines[starts[repeats > copy] + copy]
-            dy = dx
-        return self.in_order(dy)
-
-    def gradient(self, g: Backward) -> Gradients:
-        return [g.ResizeNearest([g.grad(), *g.inputs[2:]], **g.args), None, None][: self.n_inputs]
 
 
 class _Shuffle(Spatial):

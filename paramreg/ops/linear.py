@@ -114,6 +114,63 @@ class FCGradient(_FullyConnected):
 
 
 @register_op
+class FCTransposed(_FullyConnected):
+    """X·W + b: FC with a weight whose input axes come first, before `axis_w`."""
+
+    inputs = "X W:weight b:bias"
+
+    def setup(self) -> None:
+        self.plain = FC({"axis": self.axis}, 3, 1)
+
+    def infer(self, x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+        shape = matrix_shape(w.shape, canonical_axis(self.axis_w, w.rank, "axis_w"))
+        return self.plain.infer(x, Tensor(shape[::-1], w.dtype), b)
+
+    def run(self, x: Array, w: Array, b: Array) -> Array:
+        return self.plain.run(x, as_matrix(w, self.axis_w).T, b)
+
+    def gradient(self, g: Backward) -> Gradients:
+        x, w, b = g.inputs
+        dw, db, dx = g.FCTransposedGradient([x, w, g.grad()], 3, **g.args)
+        return [dx, dw, g.ResizeLike([db, b])]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        n, k, m = draw.shape(3)
+        yield case(draw.floats(k, k), draw.floats(k, k), draw.floats(k))
+        yield case(draw.floats(2, n, k), draw.floats(k, m), draw.floats(m), axis=2)
+        yield case(draw.floats(n, k, 2), draw.floats(k, 2, m), draw.floats(m), axis_w=2)
+
+
+@register_op
+class FCTransposedGradient(_FullyConnected):
+    """The gradients of FCTransposed."""
+
+    inputs = "X W dY"
+    outputs = "dW db dX?"
+
+    def setup(self) -> None:
+        self.plain = FCGradient({"axis": self.axis}, 3, self.n_outputs, self.wanted)
+
+    def infer(self, x: Tensor, w: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
+        return w, Tensor((count(w.shape[self.axis_w :]),), require_float(x, w, dy)), x
+
+    def run(self, x: Array, w: Array, dy: Array) -> tuple[Any, ...]:
+        dw, *others = self.plain.run(x, as_matrix(w, self.axis_w).T, dy)
+        return None if dw is None else dw.T.reshape(w.shape), *others
+
+    def gradient(self, g: Backward) -> Gradients:
+        x, w, dy = g.inputs
+        for_x, for_w = g.FCTransposedGradient([x, g.grad(0), dy], 3, **g.args)[2], None
+        for_dy = g.FCTransposed([x, g.grad(0), g.grad(1)], **g.args)
+        if any(g.grads[2:]):
+            for_w = g.FCTransposedGradient([g.grad(2), w, dy], 2, **g.args)[0]
+            through_x = g.FCTransposed([g.grad(2), w, g.filled(g.outputs[1], 0)], **g.args)
+            for_dy = g.Add([for_dy, through_x])
+        return [for_x, for_w, for_dy]
+
+
+@register_op
 class MatMul(Operator):
     """The product of two matrices, each flattened at its axis and transposed if asked."""
 

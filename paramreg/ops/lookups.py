@@ -134,6 +134,60 @@ class BatchGather(_Gathering):
 
 
 @register_op
+class BatchPermutation(KeepsDType):
+    """The rows of X in the order that `indices` lists."""
+
+    inputs = "X indices:index"
+    checks_values = True
+
+    def infer(self, x: Tensor, ids: Tensor) -> Tensor:
+        return _permuted(x, ids)
+
+    def run(self, x: Array, ids: Array) -> Any:
+        return take(x, check_ids(ids, len(x)))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.BatchPermutationGradient([g.inputs[1], g.grad()])]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        x = draw.floats(*draw.shape())
+        yield case(x, draw.rng.permutation(len(x)).astype("int32"))
+        yield case(draw.floats(3, 2), np.array([2, 0, 2], "int32"), caffe2="values")
+
+
+@register_op
+class BatchPermutationGradient(Operator):
+    """The gradient of BatchPermutation. A row that is listed twice gets the sum."""
+
+    inputs = "indices:index dY"
+    outputs = "dX"
+    checks_values = True
+
+    def infer(self, ids: Tensor, dy: Tensor) -> Tensor:
+        return _permuted(dy, ids)
+
+    def run(self, ids: Array, dy: Array) -> Any:
+        ids = check_ids(ids, len(dy))
+        if np.bincount(ids, minlength=len(dy)).all():
+            return take(dy, ids.argsort())
+        dx = np.zeros_like(dy)
+        np.add.at(dx, ids, dy)
+        return dx
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [None, g.BatchPermutation([g.grad(), g.inputs[0]])]
+
+
+def _permuted(x: Tensor, ids: Tensor) -> Tensor:
+    require(x.rank, "needs rows to reorder, not a scalar")
+    require_rank(ids, "indices", 1)
+    require_integer(ids, "indices")
+    rows = same_dim("the numbers of rows and of indices", x.shape[0], ids.shape[0])
+    return Tensor((rows, *x.shape[1:]), x.dtype)
+
+
+@register_op
 class OneHot(Operator):
     """For each id, a float32 row of `index_size` zeros with a one at that id."""
 

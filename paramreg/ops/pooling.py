@@ -1,4 +1,4 @@
-"""Max and average pooling. Kernels work on slices, pad nothing, and keep the memory order."""
+"""Max, average and Lp pooling. Kernels work on slices, pad nothing, and keep the memory order."""
 
 import functools
 import itertools
@@ -235,6 +235,52 @@ class AveragePoolGradient(_Average, _Backward):
 
     def gradient(self, g: Backward) -> Gradients:
         return [None, None, g.AveragePool([g.grad()], **g.args)]
+
+
+class _Lp(_Pool):
+    spatial_rank = 2
+    p: float = 2.0
+
+    def setup(self) -> None:
+        super().setup()
+        require(0 < self.p < math.inf, f"p must be positive and finite, not {self.p}")
+
+    def powers(self, x: Array, exponent: float) -> Array:
+        """|x| to a power, or 0 where x is 0. They are NCHW, and float64 against overflow."""
+        sizes: Array = np.abs(self.channels_first(x), dtype=np.float64)
+        if exponent > 0:
+            sizes **= exponent
+        else:
+            np.power(sizes, exponent, out=sizes, where=sizes != 0)
+        return sizes
+
+
+@register_op
+class LpPool(_Lp, _Forward):
+    """The `p`-norm of each window."""
+
+    def run(self, x: Array) -> Array:
+        y = _pool(self.powers(x, self.p), self.axes(x.shape), np.add, 0)
+        y **= 1 / self.p
+        return self.in_order(y.astype(x.dtype, copy=False))
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        for example in super().examples(draw):
+            yield example
+            yield case(*example.inputs, p=draw.choice([1.0, 1.5, 3.0]), **example.args)
+
+
+@register_op
+class LpPoolGradient(_Lp, _Backward):
+    """The gradient of LpPool, which is 0 where X is."""
+
+    def run(self, x: Array, y: Array, dy: Array) -> Array:
+        shares = self.powers(y, 1 - self.p)
+        shares *= self.channels_first(dy)
+        dx = _spread(shares, self.axes(x.shape), self.split(x.shape)[2])
+        dx *= np.copysign(self.powers(x, self.p - 1), self.channels_first(x))
+        return self.in_order(dx.astype(x.dtype, copy=False))
 
 
 register_ranks(MaxPool, MaxPoolGradient)

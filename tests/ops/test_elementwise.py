@@ -22,7 +22,7 @@ FAMILIES = (
     "sums",
 )
 NAMES = [name for name in with_examples() if OPERATORS[name].__module__.endswith(FAMILIES)]
-NO_GRADIENT_IN_CAFFE2 = ("ReplaceNaN", "SumReduceLike", "SumSqrElements", "Where")
+NO_GRADIENT_IN_CAFFE2 = ("Glu", "ReplaceNaN", "SumReduceLike", "SumSqrElements", "Where")
 DIFFERENTIABLE = [
     name
     for name in NAMES

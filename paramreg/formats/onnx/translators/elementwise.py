@@ -23,6 +23,9 @@ _FORMULAS: dict[str, Callable[[Any, Value], Value]] = {
     "Clip": lambda op, x: x.Clip(op.min, op.max),
     "ReplaceNaN": lambda op, x: x.IsNaN().where(op.value, x),
     "Swish": lambda op, x: x * x.Sigmoid(),
+    "Mish": lambda op, x: x * x.Softplus().Tanh(),
+    "ReluN": lambda op, x: x.Clip(0, op.n),
+    "ThresholdedRelu": lambda op, x: x.Greater(op.alpha).where(x, 0),
     "LeakyRelu": lambda op, x: x.LeakyRelu(alpha=op.alpha),
     "Elu": lambda op, x: x.Elu(alpha=op.alpha),
     "Selu": lambda op, x: x.Selu(alpha=op.alpha, gamma=op.scale),
@@ -75,6 +78,13 @@ def _gelu(g: Builder, op: Any, x: Value) -> Results:
     else:
         gate = (x / math.sqrt(2)).Erf()
     return x * (gate + 1) * 0.5
+
+
+@translates("Glu")
+def _glu(g: Builder, op: Any, x: Value) -> Results:
+    half = x.dim(op.dim) / 2
+    values, gates = g.nodes("Split", [x, g.vector(half, half)], [x.dtype] * 2, axis=op.dim)
+    return values * gates.Sigmoid()
 
 
 @translates("PRelu")

@@ -42,22 +42,39 @@ def _pad_image(g: Builder, op: Any, x: Value) -> Results:
     return x.Pad([*heads, *tails], op.value, _spatial_axes(op), mode=op.mode)
 
 
+def _repeated(x: Value, factors: Sequence[float]) -> Value:
+    """`x` with each element repeated a whole number of times along each axis."""
+    scales = x.g.constant(factors, FLOAT32)
+    return x.Resize(None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
 @translates("ResizeNearest")
 def _resize(g: Builder, op: Any, x: Value, scales: Value | None = None) -> Results:
     """Resize serves whole factors. For the others, runtimes round differently from Caffe2."""
     stated = op.factors(None)
     if scales is None and not (stated % 1).any():
-        factors = g.constant([1, 1, *stated], FLOAT32)
-        y = channels_first(x, op.order).Resize(
-            None, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
-        )
-        return in_order(y, op.order, 4)
+        return in_order(_repeated(channels_first(x, op.order), [1, 1, *stated]), op.order, 4)
     y, factors = x, g.constant(stated, FLOAT32) if scales is None else scales.cast(FLOAT32)
     for position, axis in enumerate(_spatial_axes(op)):
         size, factor = x.dim(axis), factors.Gather([position])
         sources = g.arange(size.cast(FLOAT32) * factor).cast(FLOAT32) / factor
         y = y.Gather(sources.cast(INT64).Min(size - 1), axis=axis)
     return y
+
+
+@translates("UpsampleNearest")
+def _upsample_nearest(g: Builder, op: Any, x: Value) -> Results:
+    return _repeated(x, [*[1] * (x.rank - 2), op.scale, op.scale])
+
+
+@translates("UpsampleBilinear", widen=True)
+def _upsample_bilinear(g: Builder, op: Any, x: Value, scales: Value | None = None) -> Results:
+    """Resize is given sizes, as it would align the corners by the unrounded ones otherwise."""
+    factors = g.constant(op.factors(None), FLOAT32) if scales is None else scales.cast(FLOAT32)
+    sizes = g.vector(x.dims(0, 2), (x.dims(2).cast(FLOAT32) * factors).cast(INT64))
+    return x.Resize(
+        None, None, sizes, mode="linear", coordinate_transformation_mode="align_corners"
+    )
 
 
 @translates("ChannelShuffle")

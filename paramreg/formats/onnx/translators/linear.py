@@ -3,13 +3,13 @@
 from typing import Any
 
 from paramreg.formats.onnx.builder import Builder, Value
-from paramreg.formats.onnx.translators.table import Results, translates
+from paramreg.formats.onnx.translators.table import Results, family, translates
 from paramreg.graph.types import is_float
 
 
-@translates("FC")
-def _fully_connected(g: Builder, op: Any, x: Value, w: Value, b: Value) -> Results:
-    y = x.matrix(op.axis).Gemm(w.matrix(op.axis_w), b.flat(), transB=1)
+@family({"FC": 1, "FCTransposed": 0})
+def _fully_connected(transposes: int, g: Builder, op: Any, x: Value, w: Value, b: Value) -> Results:
+    y = x.matrix(op.axis).Gemm(w.matrix(op.axis_w), b.flat(), transB=transposes)
     return y if len(x.shape[: op.axis]) == 1 else y.reshape(x.dims(0, op.axis), b.flat().dims())
 
 

@@ -36,6 +36,11 @@ def _gather(g: Builder, op: Any, table: Value, ids: Value) -> Results:
     return table.Gather(ids if ids.dtype == INT32 else ids.cast(INT64), axis=op.axis)
 
 
+@translates("BatchPermutation")
+def _permute_rows(g: Builder, op: Any, x: Value, ids: Value) -> Results:
+    return x.Gather(ids.cast(INT64))
+
+
 @translates("OneHot")
 def _one_hot(g: Builder, op: Any, ids: Value, size: Value) -> Results:
     return ids.cast(INT64).Unsqueeze([1]).Equal(g.arange(size))

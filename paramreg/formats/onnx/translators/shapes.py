@@ -10,8 +10,8 @@ _END = 2**63 - 1
 
 
 @translates(
-    "Alias Copy CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU CopyOnDeviceLike EnsureCPUOutput "
-    "EnsureDense StopGradient"
+    "Alias AliasWithName Copy CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU CopyOnDeviceLike "
+    "EnsureCPUOutput EnsureDense StopGradient"
 )
 def _unchanged(g: Builder, op: Any, x: Value, *others: Value) -> Results:
     return x
@@ -108,6 +108,11 @@ def _tile(g: Builder, op: Any, x: Value, *given: Value) -> Results:
     tiles, axis = [*given, g.vector(op.default_axis(given))][:2]
     chosen = axis.scalar().cast(INT64).Mod(x.rank).Equal(list(range(x.rank)))
     return x.Tile(chosen.where(tiles.scalar().cast(INT64), 1))
+
+
+@translates("NumpyTile")
+def _numpy_tile(g: Builder, op: Any, x: Value, repeats: Value) -> Results:
+    return x.Tile(repeats.cast(INT64))
 
 
 @translates("Concat DepthConcat")

@@ -101,6 +101,19 @@ def _pool(kind: str, g: Builder, op: Any, x: Value) -> Results:
     return in_order((_maxima if kind == "MaxPool" else _averages)(op, x, axes), op.order, x.rank)
 
 
+@translates("LpPool", widen=True)
+def _lp_pool(g: Builder, op: Any, x: Value) -> Results:
+    """ONNX's own LpPool takes only whole powers."""
+    x = channels_first(x, op.order)
+    powers = x.Abs().Pow(op.p).shaped(x.shape)
+    if op.global_pooling:
+        sums = powers.reduce("Sum", [2, 3], keep=True)
+    else:
+        axes = [_axis(op, i, *pair) for i, pair in enumerate(zip(x.shape[2:], op.kernels))]
+        sums = _padded(op, powers, axes, 0).AveragePool(**_window(axes)) * math.prod(op.kernels)
+    return in_order(sums.Pow(1 / op.p), op.order, x.rank)
+
+
 def _maxima(op: Any, x: Value, axes: Sequence[Axis]) -> Value:
     if padding := _padding_attributes(op, x, axes):
         return x.MaxPool(**_window(axes), **padding)
