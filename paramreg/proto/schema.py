@@ -4,6 +4,7 @@ The pool is private so that it coexists with real Caffe2, and it is built from p
 so that it works with any protobuf runtime. `make protos` generates them from `protos/`.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,24 @@ from paramreg.errors import FormatError
 
 POOL: Any = descriptor_pool.DescriptorPool()
 _descriptors = Path(__file__).with_name("descriptors.binpb").read_bytes()
+# Protobuf 4 crashes on reaching a nested message whose class was never made, or was collected.
+_CLASSES: dict[str, Any] = {}
+
+
+def _make_classes(descriptors: Iterable[Any]) -> None:
+    for descriptor in descriptors:
+        _CLASSES[descriptor.full_name] = message_factory.GetMessageClass(descriptor)
+        _make_classes(descriptor.nested_types)
+
+
 for _file in descriptor_pb2.FileDescriptorSet.FromString(_descriptors).file:
     POOL.Add(_file)
+    _make_classes(POOL.FindFileByName(_file.name).message_types_by_name.values())
 
 
 def message_class(full_name: str) -> Any:
     """The class of a message, such as 'caffe2.NetDef'."""
-    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
+    return _CLASSES[full_name]
 
 
 Argument = message_class("caffe2.Argument")
