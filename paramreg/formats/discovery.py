@@ -128,6 +128,8 @@ def _made_blobs(graph: Graph, seed: int, needed: set[str]) -> Iterator[tuple[str
         if op.outputs
     ]
     versions = Versions(ops)
+    if versions.external:
+        raise FormatError(f"The init net reads {listing(versions.external, 3)} from outside.")
     types = infer_values(versions, {})
     given: dict[str, Op] = {}
     for op in ops:

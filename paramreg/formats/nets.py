@@ -7,6 +7,7 @@ from typing import Any
 
 from paramreg.errors import FormatError, ParamregError, listing, warn
 from paramreg.formats import caffe2_limits, files, net_files, predictor
+from paramreg.formats.demand import requested_bytes
 from paramreg.formats.discovery import build_model
 from paramreg.formats.files import PathLike
 from paramreg.formats.net_files import NetFile
@@ -160,7 +161,7 @@ def _init_manifest(model: ModelHelper, parameters: list[Parameter]) -> Any:
     described.seed = registry.seed
     for entry in described.parameters:
         parameter = registry.blobs[entry.name]
-        owner = registry.blobs[parameter.owner or parameter.name]
+        owner = registry[parameter.owner or ""] if parameter.role is Role.MASTER else parameter
         original = owner.original and (owner.original.master or owner.original)
         ops = [] if parameter.master else parameter.init_ops(registry.seed, original)
         if not any(op.type.startswith("Given") for op in ops) and not parameter.is_opaque:
@@ -200,9 +201,14 @@ def load_nets(
     model = build_model(init_file, predict_file, input_shapes or {})
     if verify and not (init_file.is_text or predict_file.is_text):
         _check_types(model, init_file, predict_file)
-    with files.reading(source):
-        requested = sum(parameter.nbytes for parameter in model.registry.blobs.values())
-        require_memory("Its fills' total", requested, max_memory)
+    blobs = model.registry.blobs
+    for file, requested in (
+        (init_file, sum(parameter.nbytes for parameter in blobs.values())),
+        (init_file, requested_bytes(init_file.graph.ops, {})),
+        (predict_file, requested_bytes(predict_file.graph.ops, {n: blobs[n].type for n in blobs})),
+    ):
+        with files.reading(file.path):
+            require_memory("Its fills' total", requested, max_memory)
     return model, Workspace(model, allow_files=allow_files, max_memory=max_memory)
 
 

@@ -89,7 +89,8 @@ def read(graph: Graph) -> Any:
         texts += [entry.name, entry.type.dtype]
     for entry in message.parameters:
         texts += [*entry.tags, *entry.aliases, entry.param_type, entry.owner]
-    if not message.version or not all(isinstance(text, str) for text in texts):
+    is_whole = message.version and message.IsInitialized()
+    if not is_whole or not all(isinstance(text, str) for text in texts):
         raise FormatError("Its table of parameters is damaged.")
     return message
 

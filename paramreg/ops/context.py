@@ -42,7 +42,10 @@ class Context:
         stream = self.op.args.get(STREAM_ARGUMENT)
         if stream is None:
             return stream_key(*self.environment.entropy, self.label)
-        if len(stream) != 2 or stream[0] != STREAM_VERSION:
+        is_pair = isinstance(stream, tuple | list) and list(map(type, stream)) == [int, int]
+        if not is_pair or stream[1] < 0:
+            raise FormatError(f"its argument {STREAM_ARGUMENT!r} is damaged")
+        if stream[0] != STREAM_VERSION:
             raise FormatError(
                 f"draws from random stream {stream[0]}, but this paramreg has only stream "
                 f"{STREAM_VERSION}; upgrade it"

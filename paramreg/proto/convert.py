@@ -124,6 +124,8 @@ def graph_from_proto(net: Any, depth: int = 0) -> Graph:
     """The graph of a `NetDef`."""
     if depth > MAX_NESTING:
         raise FormatError(f"Nets are nested more than {MAX_NESTING} levels deep, the limit.")
+    if not depth and not net.IsInitialized():
+        raise FormatError(f"The net lacks the required field {net.FindInitializationErrors()[0]}.")
     return Graph(
         _names([net.name])[0],
         tuple([op_from_proto(op, depth) for op in net.op]),
