@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import paramreg as pr
+from tests.support.peers import absent, program
 
 ROOT = Path(__file__).parents[2]
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "-q")
@@ -25,6 +26,9 @@ def call(*command, **options):
 @pytest.fixture
 def sources(tmp_path):
     """A copy of what is packaged, so that building leaves the checkout alone."""
+    fetch = [*PIP, "download", "--retries=0", "--dest", tmp_path / "backend", "setuptools"]
+    if subprocess.run(fetch, capture_output=True).returncode:
+        absent("pip cannot download the build backend")
     copy = tmp_path / "sources"
     shutil.copytree(
         ROOT / "paramreg", copy / "paramreg", ignore=shutil.ignore_patterns("__pycache__")
@@ -40,7 +44,15 @@ def wheel(sources):
 
 
 def git_url(sources):
-    git = ("git", "-C", sources, "-c", "user.name=Test", "-c", "user.email=test@example.com")
+    git = (
+        program("git"),
+        "-C",
+        sources,
+        "-c",
+        "user.name=Test",
+        "-c",
+        "user.email=test@example.com",
+    )
     for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Sources"]):
         call(*git, *words)
     return f"git+{sources.as_uri()}"

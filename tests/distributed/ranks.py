@@ -1,13 +1,13 @@
 """Running a function of a test module on several ranks of this machine."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.peers import program
+
 ROOT = Path(__file__).parents[2]
-MPIEXEC = shutil.which("mpiexec", path=str(Path(sys.executable).parent)) or shutil.which("mpiexec")
 SECONDS = 120
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
@@ -24,7 +24,7 @@ ENVIRONMENT = {
 
 def launch(ranks, *arguments):
     """Python with `arguments`, under mpiexec unless `ranks` is None."""
-    launcher = [] if ranks is None else [MPIEXEC, "-n", str(ranks)]
+    launcher = [] if ranks is None else [program("mpiexec"), "-n", str(ranks)]
     return subprocess.run(
         [*launcher, sys.executable, *map(str, arguments)],
         env={**os.environ, **ENVIRONMENT},

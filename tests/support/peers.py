@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import shutil
 import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -18,6 +20,12 @@ PEERS = Path(os.environ.get("PARAMREG_PEERS", Path.home() / ".cache" / "paramreg
 def absent(reason):
     """Skip, except in CI, which must run every comparison."""
     (pytest.fail if os.environ.get("PARAMREG_REQUIRE_PEERS") else pytest.skip)(reason)
+
+
+def program(name):
+    """The path of a program, beside this Python or on the PATH, that the test cannot do without."""
+    found = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
+    return found or absent(f"{name} is not installed")
 
 
 class PeerError(Exception):

@@ -1,7 +1,6 @@
 """Pictures, as Graphviz reads them."""
 
 import json
-import shutil
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
@@ -13,9 +12,15 @@ from paramreg import layers
 from paramreg.formats.drawing import save_drawing, to_dot
 from paramreg.formats.drawing.folding import fold
 from paramreg.formats.yaml import load_yaml
+from tests.support.peers import program
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is absent")
+needs_dot = pytest.mark.usefixtures("graphviz")
+
+
+@pytest.fixture
+def graphviz():
+    program("dot")
 
 
 def parsed(model, **options):
