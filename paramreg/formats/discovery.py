@@ -61,8 +61,11 @@ class _Made(NamedTuple):
     def is_blank(self) -> bool:
         """Whether it is all zeros, from one fill."""
         kind, args = self.ops[-1].type, self.ops[-1].args
-        fills = kind == "ConstantFill" or kind.startswith("GivenTensor")
-        return fills and not np.any(args.get("values", args.get("value", 0)))
+        if kind != "ConstantFill" and not kind.startswith("GivenTensor"):
+            return False
+        values = np.asarray(args.get("values", args.get("value", 0)))
+        # Before numpy 2, `any` refuses strings.
+        return not (np.count_nonzero(values) if values.dtype.kind in "SU" else values.any())
 
     @property
     def is_placeholder(self) -> bool:

@@ -97,6 +97,7 @@ def tied_pair(shape=(2,), **options):
 
 
 def written(tmp_path, **tensors):
+    (tmp_path / "f").unlink(missing_ok=True)  # Older safetensors would overwrite a mapped file.
     save_file(
         {name: np.asarray(value, getattr(value, "dtype", "f")) for name, value in tensors.items()},
         tmp_path / "f",

@@ -103,7 +103,8 @@ def edit_message(dice, root):
         elif value and drops:
             del value[dice.below(len(value))]
         elif field.message_type:
-            value.append(dice.pick(value) if value else value.add())
+            twin = dice.pick(value).SerializePartialToString() if value else b""
+            value.add().MergeFromString(twin)
         elif value and dice.below(4):
             value[dice.below(len(value))] = _spare(dice, field, names)
         else:
