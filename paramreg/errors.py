@@ -1,13 +1,14 @@
 """The exception family, and the source locations that messages point to."""
 
 import difflib
+import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class ParamregError(Exception):
@@ -24,6 +25,9 @@ class ShapeError(ParamregError):
 
 class FormatError(ParamregError):
     """A file is of the wrong kind, damaged, or does not fit the model."""
+
+    #: The file that the message starts with, where a reader has put it there.
+    path: object = None
 
 
 class UnknownNameError(ParamregError, KeyError):
@@ -56,6 +60,7 @@ class Site(NamedTuple):
 
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_site = functools.lru_cache(1 << 12)(Site)  # The operators of a loop share one object.
 _blamed: ContextVar[Site | None] = ContextVar("blamed", default=None)
 
 
@@ -67,7 +72,7 @@ def call_site() -> Site:
     frame = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
         frame = frame.f_back
-    return tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno))
+    return _site(frame.f_code.co_filename, frame.f_lineno)
 
 
 class blame:
@@ -92,6 +97,14 @@ def warn(message: str, category: type[Warning] = ParamregWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def expect(value: object, kinds: Any, rule: str) -> None:
+    """Refuse an argument that is not of `kinds`. `rule` tells what it should be."""
+    if not isinstance(value, kinds):
+        hint = f" Did you mean {value.__name__}()?" if isinstance(value, type) else ""
+        shown = repr(value) if len(repr(value)) < 50 else f"a {type(value).__name__}"
+        raise ParamregError(f"{rule}, not {shown}.{hint}")
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest names, with a leading space, or nothing."""
     known = list(dict.fromkeys(known))
@@ -107,3 +120,10 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     quoted = [repr(str(name)) for name in names]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more
+
+
+def itemized(heading: str, lines: Sequence[str], total: int | None = None) -> str:
+    """A heading and a line for each problem, cut short when there are many."""
+    shown = list(lines[:12])
+    more = (len(lines) if total is None else total) - len(shown)
+    return "\n  ".join([heading, *shown, *[f"And {more} more."] * bool(more)])

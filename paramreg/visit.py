@@ -5,11 +5,12 @@ A view is a workspace, one scope of it (`ws.scope("teacher")`), or a checkpoint,
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from paramreg.errors import ParamregError, ShapeError, SharingError, did_you_mean
+from paramreg.errors import ParamregError, ShapeError, SharingError, did_you_mean, itemized
 from paramreg.formats.checkpoint import Checkpoint
 from paramreg.graph import Array, Shape
 from paramreg.graph.types import is_float
@@ -29,14 +30,9 @@ def zip_params(*views: View, masters: bool = False) -> Iterator[tuple[Any, ...]]
     error lists all that differs, before anything is yielded. `masters` gives a float16
     parameter's float32 master in its place.
     """
-    if not views:
-        raise ParamregError("zip_params needs at least one view.")
-    opened = [_open(view) for view in views]
-    first = opened[0].names()
-    partners = [_partners(opened[0], view, number) for number, view in enumerate(opened, 1)]
     return (
-        (names[0], *(_read(view, found[key], masters) for view, found in zip(opened, partners)))
-        for key, names in first.items()
+        (name, *(_read(view, key, masters) for view, key in places))
+        for name, places in _matched(views)
     )
 
 
@@ -45,13 +41,13 @@ def ema(shadow: View, live: View, decay: float, *, average_computed: bool = Fals
 
     COMPUTED parameters are copied, unless `average_computed`.
     """
-    if not 0 <= decay <= 1:
+    if not (isinstance(decay, Real) and 0 <= decay <= 1):
         raise ParamregError(f"decay must be between 0 and 1, not {decay!r}.")
     target = _writable(shadow)
-    for name, old, new in list(zip_params(target, live, masters=True)):
+    for name, old, new in _ready(target, target, live):
         computed = ParameterTags.COMPUTED in target.workspace.registry[target.prefix + name].tags
         copied = (computed and not average_computed) or not decay or not is_float(old.dtype)
-        target[name] = new if copied else old + (1 - decay) * (new - old)
+        target[name] = new if copied else np.where(old == new, old, decay * old + (1 - decay) * new)
 
 
 def average(target: View, *sources: View) -> None:
@@ -59,14 +55,14 @@ def average(target: View, *sources: View) -> None:
     if not sources:
         raise ParamregError("average needs a target and at least one source.")
     view = _writable(target)
-    for name, _, *values in list(zip_params(view, *sources, masters=True)):
+    for name, *values in _ready(view, *sources):
         view[name] = np.mean(values, 0, np.float64) if is_float(values[0].dtype) else values[0]
 
 
 def copy(target: View, source: View) -> None:
     """Set `target` to the values of `source`."""
     view = _writable(target)
-    for name, _, value in list(zip_params(view, source, masters=True)):
+    for name, value in _ready(view, source):
         view[name] = value
 
 
@@ -84,6 +80,27 @@ def _distance(x: Array, y: Array) -> float:
         return float("nan")
     changed = _changed(x, y)
     return float(np.abs(x[changed].astype(np.float64) - y[changed].astype(np.float64)).max())
+
+
+def _matched(views: Sequence[View]) -> list[tuple[str, list[tuple[_Opened, str]]]]:
+    """Per parameter, its name in the first view, and its key in each."""
+    if not views:
+        raise ParamregError("zip_params needs at least one view.")
+    opened = [_open(view) for view in views]
+    partners = [_partners(opened[0], view, number) for number, view in enumerate(opened, 1)]
+    return [
+        (names[0], [(view, found[key]) for view, found in zip(opened, partners)])
+        for key, names in opened[0].names().items()
+    ]
+
+
+def _ready(target: ScopeView, *sources: View) -> Iterator[tuple[Any, ...]]:
+    """`zip_params` for writing to `target`: it is not read, and no source fails halfway."""
+    rows = [(name, places[1:]) for name, places in _matched([target, *sources])]
+    for _, places in rows:
+        for view, key in places:
+            _read(view, key, masters=True)
+    return ((name, *(_read(*place, masters=True) for place in places)) for name, places in rows)
 
 
 def _open(view: View) -> _Opened:
@@ -106,7 +123,7 @@ def _writable(view: View) -> ScopeView:
 
 def _read(view: _Opened, key: str, masters: bool) -> Array:
     if isinstance(view, Checkpoint):
-        return view[key]
+        return view[f"{key}_fp32" if masters and f"{key}_fp32" in view.table.state else key]
     master = view.workspace.registry[key].master if masters else None
     return view.workspace[master or key]
 
@@ -130,8 +147,7 @@ def _partners(first: _Opened, other: _Opened, number: int) -> dict[str, str]:
     lines = [*ties, *more_ties, *shapes, *problems, *more_problems]
     if lines:
         kind = SharingError if ties or more_ties else ShapeError if shapes else ParamregError
-        shown = lines[:12] + [f"And {len(lines) - 12} more."] * (len(lines) > 12)
-        raise kind("\n  ".join([f"Views 1 and {number} do not match:", *shown]))
+        raise kind(itemized(f"Views 1 and {number} do not match:", lines))
     return forward
 
 

@@ -50,15 +50,15 @@ def to_native(
     native, source = ModelHelper(model.name, seed=seed), _Source(model)
     for name in source.parameters([name for name in external if name not in fed]):
         parameter = native.registry.declare(*source.declaration(name))
-        native.param_init_net.requested[name] = None
-        native.net.requested.update(dict.fromkeys(parameter.names))
+        native.param_init_net.draft.requested[name] = None
+        native.net.draft.requested.update(dict.fromkeys(parameter.names))
     for name in external:
         if name not in native.registry:
             _declare_input(native, name, fed)
     aliases = {name: _by_scope(p.names) for name, p in native.registry.items() if p.aliases}
-    native.net.header = replace(native.net.header, seed=graph.seed)
-    native.net.extend(_with_aliases(op, aliases) for op in ops)
-    native.outputs = wanted or [name for name in graph.outputs if name in native.net.types]
+    native.net.draft.header = replace(native.net.draft.header, seed=graph.seed)
+    native.net.draft.extend(_with_aliases(op, aliases) for op in ops)
+    native.outputs = wanted or [name for name in graph.outputs if name in native.net.draft.types]
 
     values = Workspace(native)
     for name in native.registry.blobs:

@@ -38,7 +38,7 @@ class Loaded(NamedTuple):
         """The workspace, once it is known to fit in memory, with the values in `weights`."""
         with files.reading(self.path):
             total = sum(parameter.nbytes for parameter in self.model.registry.values())
-            require_memory("Its parameters' total", total, self.ws.max_memory)
+            require_memory("Its parameters' total", total, self.ws.held.environment.max_memory)
         if weights is not None:
             load_checkpoint(weights, self.ws)
         return self.ws

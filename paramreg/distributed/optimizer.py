@@ -94,7 +94,7 @@ class DataParallel(Optimizer):
         require_agreement("building a training net", facts)
 
         share = emit.RankShare(batch, subject=emit.stem)
-        used = [registry[name] for name in sorted(model.net.persistent())]
+        used = [registry[name] for name in sorted(model.net.draft.persistent())]
         for names in _buckets(p for p in used if emit.is_taken(p.name)):
             emit.RankMean([share, *names], names, subject=repr(names[0]))
         means: dict[str, Gradient] = {}

@@ -6,7 +6,7 @@ from paramreg.distributed.world import owned_rows, rank, size
 from paramreg.errors import ParamregError
 from paramreg.model import ModelHelper, ParameterInfo
 from paramreg.params import ParameterType
-from paramreg.params.registry import TieChange
+from paramreg.params.registry import Change
 
 
 def shard(model: ModelHelper, name: str | ParameterInfo) -> range:
@@ -37,6 +37,6 @@ def shard(model: ModelHelper, name: str | ParameterInfo) -> range:
         registry.job, table = MpiJob(), table._replace(shard=rows)
         for blob in filter(None, (table.name, table.master)):
             registry.declare(registry[blob]._replace(shard=rows))
-            registry.tie_changes.append(TieChange(blob, rows=rows))
+            registry.changes.append(Change(blob, rows=rows))
     registry.declare(table)
     return rows

@@ -19,7 +19,7 @@ class Checkpoint(Mapping[str, Array]):
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = _locate(Path(path))
+        self.path = _locate(files.as_path(path))
         #: Every stored tensor, state and expanded aliases included.
         self.tensors: dict[str, Stored]
         self.table: Table
@@ -65,7 +65,7 @@ class Checkpoint(Mapping[str, Array]):
 def _locate(path: Path) -> Path:
     if not path.is_dir():
         return path
-    for pattern in ("*.safetensors.index.json", "model.safetensors", "*.safetensors"):
+    for pattern in ("model.safetensors", "*.safetensors.index.json", "*.safetensors"):
         found = sorted(file for file in path.glob(pattern) if not file.name.startswith("."))
         if len(found) > 1:
             raise FormatError(f"{path} holds {listing(file.name for file in found)}. Name one.")

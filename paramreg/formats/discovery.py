@@ -117,7 +117,7 @@ def build_model(init: NetFile, predict: NetFile, input_shapes: Mapping[str, Any]
             guess = INT32 if any(use.role == "index" for use in uses[name]) else FLOAT32
             shape = as_shape(input_shapes[name], free=True)
             kind = TensorType(shape, guess if kind.dtype is None else kind.dtype)
-        model.net.input_types[name] = kind
+        model.net.draft.input_types[name] = kind
     with files.reading(predict.path):
         _add_operators(model, predict, versions)
     return model
@@ -248,7 +248,7 @@ def _declare(model: ModelHelper, name: str, made: _Made, entry: Any, tag: str, s
             original=Recorded(ops, name) if ops else None,
             only_aliased=entry.only_aliased,
         )
-        model.net.frozen |= {name} if entry.frozen else set()
+        model.net.draft.frozen |= {name} if entry.frozen else set()
     for taken in parameter.names:
         if taken in model.registry or parameter.names.count(taken) > 1:
             raise FormatError(f"Its table of parameters gives the name {taken!r} twice.")
@@ -256,8 +256,8 @@ def _declare(model: ModelHelper, name: str, made: _Made, entry: Any, tag: str, s
         Request(known, (), site, parameter.shape, event="loaded") for known in parameter.names
     ]
     model.registry.declare(parameter, requests)
-    model.param_init_net.requested[name] = None
-    model.net.requested.update(dict.fromkeys(parameter.names))
+    model.param_init_net.draft.requested[name] = None
+    model.net.draft.requested.update(dict.fromkeys(parameter.names))
 
 
 def _link_masters(model: ModelHelper) -> None:
@@ -276,11 +276,11 @@ def _add_operators(model: ModelHelper, predict: NetFile, versions: Versions) -> 
     ops = list(graph.ops)
     if predict.manifest:
         ops = manifest.with_aliases(ops, predict.manifest, model.registry)
-    known = {*versions.final, *net.input_types, *model.registry.blobs}
+    known = {*versions.final, *net.draft.input_types, *model.registry.blobs}
     outputs = tuple(name for name in dict.fromkeys(graph.outputs) if name in known)
     if graph.outputs and not outputs:
         raise FormatError(f"No operator computes its outputs, {listing(graph.outputs)}.")
-    net.header = replace(graph, ops=(), inputs=(), outputs=outputs)
-    net.extend(ops)
+    net.draft.header = replace(graph, ops=(), inputs=(), outputs=outputs)
+    net.draft.extend(ops)
     if all(op.type in OPERATORS for op in ops):  # Any other net loads just to be looked at.
-        infer_blobs(ops, net.input_types | net.persistent())
+        infer_blobs(ops, net.draft.input_types | net.draft.persistent())

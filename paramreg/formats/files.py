@@ -11,7 +11,7 @@ from typing import BinaryIO, TypeAlias
 
 from google.protobuf.message import DecodeError
 
-from paramreg.errors import FormatError, ParamregError
+from paramreg.errors import FormatError, ParamregError, expect
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -20,8 +20,19 @@ class FileError(FormatError, OSError):
     """The system could not read or write a file."""
 
 
-class _Located(FormatError):
-    """An error that already names its file."""
+def as_path(path: PathLike) -> Path:
+    """A user's path."""
+    expect(path, str | os.PathLike, "Expected a path")
+    if "\0" in os.fspath(path):
+        raise FileError(f"{os.fspath(path)!r} is not a path.")
+    return Path(path)
+
+
+def located(path: PathLike, text: object) -> FormatError:
+    """An error that names its file, which `reading` then leaves as it is."""
+    error = FormatError(f"{path}: {text}")
+    error.path = path
+    return error
 
 
 @contextmanager
@@ -29,15 +40,17 @@ def reading(path: PathLike) -> Iterator[None]:
     """Turn what goes wrong in the block into a `FormatError` that names the file."""
     try:
         yield
-    except (FileError, _Located):
+    except FileError:
         raise
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
     except ParamregError as error:
-        raise _Located(f"{path}: {error}") from error
+        if getattr(error, "path", None) is not None:
+            raise
+        raise located(path, error) from error
     except DecodeError as error:
-        raise _Located(
-            f"{path}: It is damaged or cut short; a message in it does not parse."
+        raise located(
+            path, "It is damaged or cut short; a message in it does not parse."
         ) from error
 
 

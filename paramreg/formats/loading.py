@@ -1,25 +1,34 @@
 """Loading a checkpoint into a workspace: everything is checked before anything changes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from paramreg.errors import FormatError, ParamregError, ShapeError, SharingError, did_you_mean, warn
+from paramreg.errors import (
+    FormatError,
+    ParamregError,
+    ShapeError,
+    SharingError,
+    did_you_mean,
+    expect,
+    itemized,
+    warn,
+)
 from paramreg.formats import sharded
 from paramreg.formats.checkpoint import Checkpoint
 from paramreg.formats.files import PathLike
-from paramreg.formats.saving import Rename, following, renamer
+from paramreg.formats.saving import Rename, renamer
+from paramreg.formats.state import inherited
 from paramreg.formats.stored import Stored
 from paramreg.graph import Array, DType, TensorType
 from paramreg.graph.types import FLOAT32, is_float
 from paramreg.params import Parameter, Registry, Role
 from paramreg.runtime import Workspace
+from paramreg.runtime.cells import read_only
 
 Transform = Callable[[str, Array], Any] | None
 _SHOWN = 6
-#: State that only by chance has as many rows as its parameter.
-_NOT_BY_ROW = ("/step", "/accumulated_indices", "/accumulated_values")
 
 
 class _BrokenTie(SharingError, FormatError):
@@ -63,65 +72,69 @@ def load_checkpoint(
 
     `strict` refuses missing and unused names. `rename` is a mapping or a function from the file's
     names to the model's; `None` from it drops a tensor. `transform(name, array)` gets the new name,
-    and may transpose and the like. Narrow floats are widened. Optimizer state that the file lacks
-    starts afresh.
+    and may transpose and the like. Narrow floats are widened. Optimizer state starts afresh where
+    the file lacks it, or `transform` changed its parameter.
     """
-    if not isinstance(ws, Workspace):
-        raise ParamregError(f"A checkpoint is loaded into a workspace, not a {type(ws).__name__}.")
+    expect(ws, Workspace, "A checkpoint is loaded into a workspace")
+    expect(transform, Callable | None, "transform is a function of a name and an array")
     file, registry = Checkpoint(path), ws.registry
     offers, unused = _match(file, ws, rename)
     missing = [name for name in registry if name not in offers and not registry[name].is_opaque]
-    values = {
-        name: _value(file, registry[name], found, transform) for name, found in offers.items()
-    }
-    _refuse(
-        _Misfit,
-        file,
-        "does not fit the model",
-        [_misfit(registry[n], v) for n, v in values.items()],
-    )
+    values: dict[str, Array] = {}
+    heirs: dict[str, list[str]] = {}
+    for name, found in offers.items():
+        values[name], is_as_stored = _value(file, registry[name], found, transform)
+        if is_as_stored:
+            stored = file.table.aliases.get(found[0].file_name, found[0].file_name)
+            heirs.setdefault(stored, []).append(name)
+    _refuse_misfits(file, registry, values, "does not fit the model")
     if strict:
-        stated = [*file.tensors, *file.table.aliases]
-        problems = [
-            f"{n!r} is missing from the file.{did_you_mean(n, unused or stated)}"
-            for n in missing[:_SHOWN]
-        ]
-        problems += [
-            f"{n!r} is not in the model.{did_you_mean(n, missing)}" for n in unused[:_SHOWN]
-        ]
-        more = len(missing) + len(unused) - len(problems)
-        advice = "Pass rename= to match names, or strict=False to load the rest."
-        _refuse(FormatError, file, "has other names than the model", problems, more, advice)
+        _refuse_other_names(file, missing, unused)
+    elif missing and not values:
+        warn(f"No name in {file.path} is one of the model's, so nothing was loaded.")
 
-    state = _state(file, registry, offers, transform)
-    known = {name: value for name, value in state.items() if name in registry.blobs}
-    _refuse(
-        _Misfit,
-        file,
-        "has other training state",
-        [_misfit(registry[n], v) for n, v in known.items()],
-    )
-    stale = [
+    spare = inherited(file, registry, heirs, is_whole=not missing)
+    state = {name: spare.pop(name).value for name in list(spare) if name in registry.blobs}
+    _refuse_misfits(file, registry, state, "has other training state")
+    fresh = [
         blob.name
         for blob in registry.blobs.values()
         if blob.role is Role.STATE and (blob.owner in values if blob.owner else not missing)
+        if blob.name not in state and blob.name not in values
     ]
-    fresh = [name for name in stale if name not in known and name not in values]
-    if fresh and any(":" in name for name in state.keys() - known.keys()):
+    if (
+        fresh
+        and not state.keys() - {p.master for p in registry.values()}
+        and any(":" in name for name in spare)
+    ):
         warn(
             f"{file.path} holds another optimizer's state, so {fresh[0]!r} and the like start "
             "afresh."
         )
 
-    ws.restore(
-        {**values, **known},
-        fresh,
-        spare={n: v for n, v in state.items() if n not in known},
-        mends=not missing,
-    )
+    ws.held.restore({**values, **state}, fresh, spare, is_whole=not missing)
     if file.table.random and not missing:
-        ws.random_state = (file.table.random[0], file.table.random[1])
+        ws.held.random_state = (file.table.random[0], file.table.random[1])
     return LoadReport([name for name in registry if name in values], missing, unused)
+
+
+def _refuse_misfits(
+    file: Checkpoint, registry: Registry, values: Mapping[str, Array], what: str
+) -> None:
+    misfits = [why for name, value in values.items() if (why := _misfit(registry[name], value))]
+    if misfits:
+        raise _Misfit(itemized(f"{file.path} {what}:", misfits))
+
+
+def _refuse_other_names(file: Checkpoint, missing: list[str], unused: list[str]) -> None:
+    near = unused or [*file.tensors, *file.table.aliases]
+    lines = [f"{n!r} is missing from the file.{did_you_mean(n, near)}" for n in missing[:_SHOWN]]
+    lines += [f"{n!r} is not in the model.{did_you_mean(n, missing)}" for n in unused[:_SHOWN]]
+    if lines:
+        text = itemized(
+            f"{file.path} has other names than the model:", lines, len(missing) + len(unused)
+        )
+        raise FormatError(f"{text}\nPass rename= to match names, or strict=False to load the rest.")
 
 
 def _match(
@@ -146,75 +159,46 @@ def _match(
 
 def _value(
     file: Checkpoint, parameter: Parameter, offers: list[_Offer], transform: Transform
-) -> Array:
-    """The one value that all of a parameter's names in the file agree on."""
+) -> tuple[Array, bool]:
+    """The one value that all of a parameter's names agree on, and whether it is as stored."""
     distinct: dict[str, _Offer] = {}
     for offer in offers:
         distinct.setdefault(offer.stored_name, offer)
     first, *others = distinct.values()
-    value = _read(file, first.stored_name, first.model_name, parameter, transform)
+    value, is_as_stored = _read(file, first, parameter, transform)
     for other in others:
-        rival = _read(file, other.stored_name, other.model_name, parameter, transform)
+        rival, _ = _read(file, other, parameter, transform)
         if not np.array_equal(value, rival, equal_nan=is_float(value.dtype)):
             raise _BrokenTie(
                 f"{file.path} holds different values for {first.file_name!r} and "
                 f"{other.file_name!r}, but the model ties them as {parameter.name!r}. Drop the one "
                 f"that is wrong with rename={{{other.file_name!r}: None}}, or untie them."
             )
-    return value
+    return value, is_as_stored
 
 
 def _read(
-    file: Checkpoint, stored: str, name: str, parameter: Parameter | None, transform: Transform
-) -> Array:
-    """A tensor of the file, or this rank's rows of it if it is for a sharded `parameter`."""
-    tensor = file.tensors[stored]
+    file: Checkpoint, offer: _Offer, parameter: Parameter, transform: Transform
+) -> tuple[Array, bool]:
+    """A tensor of the file, or this rank's rows of it; and whether `transform` left it alone."""
+    tensor = stored = file.tensors[offer.stored_name]
     if transform is not None:
-        changed = transform(name, tensor.load())
+        original = read_only(stored.load())
+        changed = transform(offer.model_name, original)
         if changed is None:
-            raise ParamregError(f"transform gave None for {name!r}. It must return an array.")
-        # The caller may keep what it returned, so only a read-only result is used as it is.
-        value = np.array(changed) if np.asarray(changed).flags.writeable else np.asarray(changed)
-        tensor = Stored.of(value)
-    if parameter is None or parameter.shard is None:
-        return tensor.load()
+            raise ParamregError(f"transform gave None for {offer.model_name!r}, not an array.")
+        if changed is not original:
+            # The caller may keep what it returned, so only a read-only result is used as it is.
+            array = np.asarray(changed)
+            tensor = Stored.of(array.copy() if array.flags.writeable else array)
+    if parameter.shard is None:
+        return tensor.load(), tensor is stored
     if tensor.shape[:1] != parameter.shape[:1]:
         raise _Misfit(
             f"{file.path} does not fit the model: {parameter.name!r} is {parameter.type}, but "
-            f"the file's {stored!r} has the shape {tensor.shape}."
+            f"the file's {offer.stored_name!r} has the shape {tensor.shape}."
         )
-    return sharded.rows_of(tensor, parameter.shard)
-
-
-def _state(
-    file: Checkpoint, registry: Registry, offers: Mapping[str, list[_Offer]], transform: Transform
-) -> dict[str, Array]:
-    """The file's masters and training state, under the names that the model would give them."""
-    heirs: dict[str, list[str]] = {}
-    for name, found in offers.items():
-        for stored in dict.fromkeys(
-            file.table.aliases.get(o.file_name, o.file_name) for o in found
-        ):
-            heirs.setdefault(stored, []).append(name)
-    state = {}
-    for stored, owner in file.table.state.items():
-        if stored not in file.tensors:
-            raise FormatError(f"{file.path} lists the state {stored!r}, but does not hold it.")
-        if owner is None:
-            state[stored] = file.tensors[stored].load()
-        for heir in heirs.get(owner or "", ()):
-            is_alike = file.tensors[stored].shape == file.tensors[owner or ""].shape
-            name, table = offers[heir][0].model_name, registry[heir]
-            by_row = file.tensors[stored].shape[:1] == table.shape[:1]
-            value = _read(
-                file,
-                stored,
-                name,
-                table if by_row and not stored.endswith(_NOT_BY_ROW) else None,
-                transform if is_alike and stored.endswith("_fp32") else None,
-            )
-            state[following(stored, owner or "", heir)] = value
-    return state
+    return sharded.rows_of(tensor, parameter.shard), tensor is stored
 
 
 def _widens(source: DType, target: DType) -> bool:
@@ -234,19 +218,3 @@ def _misfit(parameter: Parameter, value: Array) -> str:
     else:
         return ""
     return f"{parameter.name!r} is {declared}, but the file has {TensorType.of(value)}.{hint}"
-
-
-def _refuse(
-    kind: type[FormatError],
-    file: Checkpoint,
-    what: str,
-    problems: Iterable[str],
-    more: int = 0,
-    advice: str = "",
-) -> None:
-    lines = [problem for problem in problems if problem]
-    more += max(0, len(lines) - 2 * _SHOWN)
-    if lines:
-        lines = lines[: 2 * _SHOWN] + [f"And {more} more."] * bool(more)
-        text = f"{file.path} {what}:" + "".join(f"\n  {line}" for line in lines)
-        raise kind(f"{text}\n{advice}".rstrip())

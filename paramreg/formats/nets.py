@@ -91,7 +91,7 @@ def save_predictor(path: PathLike, model: ModelHelper, ws: Workspace, *, outputs
     graph = replace(graph, args={**graph.args, manifest.ARGUMENT: described.SerializeToString()})
     names = [name for p in parameters for name in (p.name, p.master) if name]
     inputs = [name for name in graph.inputs if name not in names]
-    values = ((name, ws.peek(name)) for name in names)
+    values = ((name, ws.held.peek(name)) for name in names)
     predictor.write_predictor(path, graph, values, inputs, list(graph.outputs))
 
 
@@ -104,14 +104,14 @@ def _exported(
     if ws is not None and ws.registry is not model.registry:
         raise ParamregError(f"The workspace holds another registry than that of {model.name!r}.")
     net = model.predict_net(outputs)
-    graph, described = net.exported()
-    needed = net.persistent()
-    typed = list(with_types(graph.ops, {**net.input_types, **needed}, strict=False))
+    graph, described = net.draft.exported()
+    needed = net.draft.persistent()
+    typed = list(with_types(graph.ops, {**net.draft.input_types, **needed}, strict=False))
     obstacles = dict.fromkeys(why for node in typed for why in caffe2_limits.obstacles(*node))
     if obstacles:
         warn(f"Real Caffe2 cannot run the predict net: {'; '.join(obstacles)}.")
     graph = replace(graph, ops=tuple(caffe2_limits.spelled_out(*node) for node in typed))
-    declared = [model.registry.blobs[name] for name in model.net.persistent()]
+    declared = [model.registry.blobs[name] for name in model.net.draft.persistent()]
     parameters = [p for p in declared if p.name in needed or ParameterTags.COMPUTED in p.tags]
     owners = {p.name for p in parameters}
     return (
@@ -149,15 +149,15 @@ def _wire_bytes(parameter: Parameter) -> int:
 def _value_ops(parameter: Parameter, ws: Workspace) -> list[Op]:
     name, master = parameter.name, parameter.master
     if master is None:
-        return given_ops(name, ws.peek(name), f"{name}:init0")
-    return [*given_ops(master, ws.peek(master), ""), Op("FloatToHalf", (master,), (name,))]
+        return given_ops(name, ws.held.peek(name), f"{name}:init0")
+    return [*given_ops(master, ws.held.peek(master), ""), Op("FloatToHalf", (master,), (name,))]
 
 
 def _init_manifest(model: ModelHelper, parameters: list[Parameter]) -> Any:
     """The parameters, with the seed and the initializers that can draw them again."""
     registry = model.registry
     names = [name for p in parameters for name in (p.name, p.master) if name]
-    described = manifest.describe(registry, names, {}, (), model.net.frozen)
+    described = manifest.describe(registry, names, {}, (), model.net.draft.frozen)
     described.seed = registry.seed
     for entry in described.parameters:
         parameter = registry.blobs[entry.name]

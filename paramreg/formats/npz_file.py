@@ -63,7 +63,7 @@ def read(path: PathLike) -> tuple[dict[str, Stored], Table]:
                 part = Table.from_json(member.comment.removeprefix(_COMMENT_MARK))
                 for key in ("aliases", "tags", "state"):
                     getattr(table, key).update(getattr(part, key))
-                table.random = part.random
+                table.random, table.optimizers = part.random, part.optimizers
     return tensors, table
 
 

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
-from paramreg.errors import FormatError, ParamregError
+from paramreg.errors import FormatError, ParamregError, expect
 from paramreg.formats import minidb, npz_file, safetensors_file, sharded
-from paramreg.formats.files import PathLike
+from paramreg.formats.files import PathLike, as_path
 from paramreg.formats.stored import Stored, Table
 from paramreg.params import Parameter, Role
 from paramreg.runtime import Workspace
@@ -16,8 +15,7 @@ Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 def renamer(rename: Rename) -> Callable[[str], str | None]:
     """`rename` as a function. A mapping leaves the names that it lacks as they are."""
-    if rename is not None and not isinstance(rename, Mapping) and not callable(rename):
-        raise ParamregError(f"rename is a mapping or a function, not a {type(rename).__name__}.")
+    expect(rename, Mapping | Callable | None, "rename is a mapping or a function")
 
     def apply(name: str) -> str | None:
         result = rename(name) if callable(rename) else (rename or {}).get(name, name)
@@ -53,7 +51,7 @@ def save_checkpoint(
     In a distributed job every rank calls it, and writes its own rows of sharded tables.
     """
     tensors, table = contents(ws, expand_aliases, rename, state)
-    job, suffix = ws.registry.job, Path(path).suffix.lower()
+    job, suffix = ws.registry.job, as_path(path).suffix.lower()
     split = [name for name, stored in tensors.items() if isinstance(stored, sharded.Part)]
     if split and suffix in (".minidb", ".npz"):
         raise FormatError(f"{split[0]!r} is split over ranks, so it cannot be saved as {suffix}.")
@@ -78,19 +76,16 @@ def contents(
     ws: Workspace, expand_aliases: bool = False, rename: Rename = None, state: bool = True
 ) -> tuple[dict[str, Stored], Table]:
     """What a checkpoint of `ws` holds. No value is made before its `load` is called."""
-    if not isinstance(ws, Workspace):
-        raise ParamregError(f"A checkpoint is saved from a workspace, not a {type(ws).__name__}.")
-    ws.require_whole()
-    apply, table = renamer(rename), Table(random=list(ws.random_state) if state else [])
+    expect(ws, Workspace, "A checkpoint is saved from a workspace")
+    ws.held.store.require_whole()
+    apply, table = renamer(rename), Table()
     tensors: dict[str, Stored] = {}
     owners: dict[str, str] = {}
     stored_as: dict[str, str] = {}
 
-    def claim(name: str, parameter: Parameter) -> None:
-        if owners.setdefault(name, parameter.name) != parameter.name:
-            raise FormatError(
-                f"rename gives both {owners[name]!r} and {parameter.name!r} the name {name!r}."
-            )
+    def claim(name: str, blob: str) -> None:
+        if owners.setdefault(name, blob) != blob:
+            raise FormatError(f"rename gives both {owners[name]!r} and {blob!r} the name {name!r}.")
 
     blobs = [parameter for parameter in ws.registry.blobs.values() if not parameter.is_opaque]
     for parameter in (p for p in blobs if p.role is Role.PARAMETER):
@@ -98,7 +93,7 @@ def contents(
         if isinstance(rename, Mapping) and rename.get(parameter.name, "") is None:
             names = [name for name in names if name in rename.values()]
         for name in names:
-            claim(name, parameter)
+            claim(name, parameter.name)
         if names:
             stored_as[parameter.name] = names[0]
             tensors.update(
@@ -106,17 +101,24 @@ def contents(
             )
             table.aliases.update(dict.fromkeys(names[1:], names[0]))
             table.tags[names[0]] = sorted(parameter.tags)
-    for parameter in (p for p in blobs if p.role is not Role.PARAMETER and state):
-        name, owner = parameter.name, parameter.owner
+    if not state:
+        return tensors, table
+
+    table.random = list(ws.held.random_state)
+    table.optimizers = {label: use.purpose for label, use in ws.registry.optimizers.items()}
+    spare = ws.held.spare if ws.registry.job.size == 1 else {}  # A rank has only its rows of it.
+    kept = {name: (owner, Stored.of(value)) for name, (owner, value) in spare.items()}
+    kept.update((p.name, (p.owner, _stored(ws, p))) for p in blobs if p.role is not Role.PARAMETER)
+    for name, (owner, stored) in sorted(kept.items(), key=lambda item: item[0]):
         if owner is None or owner in stored_as:
-            name = following(name, owner, stored_as[owner]) if owner else name
-            claim(name, parameter)
-            tensors[name], table.state[name] = _stored(ws, parameter), owner and stored_as[owner]
+            new = following(name, owner, stored_as[owner]) if owner else name
+            claim(new, name)
+            tensors[new], table.state[new] = stored, owner and stored_as[owner]
     return tensors, table
 
 
 def _stored(ws: Workspace, parameter: Parameter) -> Stored:
-    load = functools.partial(ws.peek, parameter.name, own_rows=True)
+    load = functools.partial(ws.held.peek, parameter.name, own_rows=True)
     shape = parameter.held().shape
     fixed = tuple(dim for dim in shape if dim is not None)
     # Rows that pile up between steps stay with the rank that owns them.

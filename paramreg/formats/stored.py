@@ -37,6 +37,8 @@ class Table:
     state: dict[str, str | None] = field(default_factory=dict)
     #: The seed of dropout and the like, and how many runs have drawn from it.
     random: list[int] = field(default_factory=list)
+    #: Per label in the names of state, what that optimizer was for.
+    optimizers: dict[str, str] = field(default_factory=dict)
 
     def part(self, name: str) -> "Table":
         """What the table tells of one tensor."""
@@ -45,6 +47,7 @@ class Table:
             {name: self.tags[name]} if name in self.tags else {},
             {name: self.state[name]} if name in self.state else {},
             self.random,
+            self.optimizers,
         )
 
     def to_json(self) -> str:
@@ -65,6 +68,7 @@ class Table:
             table = cls(**stored)
             texts: list[Any] = [
                 *table.aliases.values(),
+                *table.optimizers.values(),
                 *(owner or "" for owner in table.state.values()),
             ]
             texts += [tag for tags in table.tags.values() for tag in tags]

@@ -158,7 +158,7 @@ def human_bytes(size: float) -> str:
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
 
 
-def require_memory(what: str, nbytes: int, limit: int | None = None) -> None:
+def require_memory(what: str, nbytes: int, limit: float | None = None) -> None:
     """Refuse an allocation beyond `limit`, by default the machine's physical memory."""
     allowed = physical_memory() if limit is None else limit
     if nbytes > allowed:

@@ -49,3 +49,15 @@ class Versions:
                 found.add(index)
                 pending.extend(self.reads[index])
         return sorted(found)
+
+
+def read_from_outside(ops: Iterable[Op], outputs: Iterable[str] = ()) -> dict[str, None]:
+    """In order, the blobs that `ops` read before they write them, or `outputs` that none writes."""
+    written: set[str] = set()
+    read: dict[str, None] = {}
+    for op in ops:
+        for name in op.inputs:
+            if name not in written:
+                read[name] = None
+        written.update(op.outputs)
+    return read | dict.fromkeys(name for name in outputs if name not in written)

@@ -9,8 +9,6 @@ from paramreg.model import BlobReference, ModelHelper
 from paramreg.naming import NameScope
 from paramreg.params import Initializer
 
-_HIDDEN = -1e9  # Added to a score, this makes its probability exactly 0.
-
 
 def multi_head_attention(
     model: ModelHelper,
@@ -39,6 +37,8 @@ def multi_head_attention(
                 f"{num_heads} heads divide, but {layer.x!r} has the shape {layer.shape}."
             )
         width = layer.size(2)
+        # Added to a score, even twice, this makes its probability exactly 0.
+        hidden = -2e4 if layer.dtype.itemsize == 2 else -1e9
         source = layer.x if memory is None else net.Alias(memory)
         visible = None if mask is None else net.Cast(net.Cast(mask, to="bool"), to=layer.dtype)
 
@@ -54,11 +54,11 @@ def multi_head_attention(
             query = heads(layer.x, "query") * (1 / math.sqrt(width // num_heads))
             scores = net.BatchMatMul([query, heads(source, "key")], trans_b=1)
             if visible is not None:
-                scores += net.ExpandDims((1 - visible) * _HIDDEN, dims=(1, 2))
+                scores += net.ExpandDims((1 - visible) * hidden, dims=(1, 2))
             if causal:
                 rows, columns = (_positions(model, blob) for blob in (layer.x, source))
                 later = net.LT([net.ExpandDims(rows, dims=(1,)), columns])
-                scores += net.Cast(later, to=layer.dtype) * _HIDDEN
+                scores += net.Cast(later, to=layer.dtype) * hidden
             weights = net.Softmax(scores, axis=3)
             if dropout:
                 weights = net.Dropout(weights, ratio=dropout)

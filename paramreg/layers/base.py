@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from paramreg import init
-from paramreg.errors import ParamregError, ShapeError, SharingError, call_site
+from paramreg.errors import ParamregError, ShapeError, SharingError, blame, call_site
 from paramreg.graph import DType, Shape
 from paramreg.graph.types import FLOAT16, FLOAT32, count, is_float
 from paramreg.model import BlobReference, ModelHelper
-from paramreg.model.net import full_name
+from paramreg.model.blob import full_name, name_in
+from paramreg.model.helper import transaction
 from paramreg.params import Initializer, ParameterTags
 
 XAVIER, ZEROS, ONES = init.Xavier(), init.Constant(0.0), init.Constant(1.0)
@@ -21,24 +22,27 @@ class Layer:
         if not isinstance(model, ModelHelper):
             raise ParamregError(f"A layer takes the model first, not a {type(model).__name__}.")
         self.model, self.net, self.name, self._reuse = model, model.net, full_name(name), reuse
-        self.x = x if isinstance(x, BlobReference) else BlobReference(full_name(x))
-        self._shape, dtype = self.net.type_of(self.x)
+        self.x = BlobReference(name_in(self.net, x))
+        self._shape, dtype = self.net.draft.type_of(self.x)
         #: The dtype that the layer computes in.
         self.dtype: DType = dtype if dtype is not None and is_float(dtype) else FLOAT32
-        self._transaction = model.transaction()
+        self._transaction = transaction(model)
 
     def __enter__(self) -> "Layer":
-        sites = self.model.layer_sites
+        sites, site = self.model.layer_sites, call_site()
         if self.name in sites and not self._reuse:
             raise SharingError(
-                f"The layer name {self.name!r} at {call_site()} was already used at "
+                f"The layer name {self.name!r} at {site} was already used at "
                 f"{sites[self.name]}. Rename one, or pass reuse=True to share their parameters."
             )
         self._transaction.__enter__()
-        sites.setdefault(self.name, call_site())
+        sites.setdefault(self.name, site)
+        self._blame = blame(site)
+        self._blame.__enter__()
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._blame.__exit__()
         self._transaction.__exit__(failure)
 
     @property
@@ -84,6 +88,8 @@ class Layer:
         keeps_dtype = self.dtype == FLOAT32 or getattr(initializer, "master", None) is not None
         if isinstance(initializer, init.Given) and initializer.dtype != FLOAT16:
             keeps_dtype = False
+        if self.dtype == FLOAT16 and tag != ParameterTags.COMPUTED:
+            default = init.Half(default)
         return self.model.create_param(
             BlobReference(f"{self.name}_{suffix}"),
             shape,
@@ -97,7 +103,7 @@ class Layer:
 
     def computing(self, blob: BlobReference) -> BlobReference:
         """`blob` in the dtype that the layer computes in."""
-        dtype = self.net.type_of(blob).dtype
+        dtype = self.net.draft.type_of(blob).dtype
         if dtype is None or dtype == self.dtype:
             return blob
         is_half = (dtype, self.dtype) == (FLOAT16, FLOAT32)
@@ -124,6 +130,6 @@ class Layer:
 
     def output(self, kind: str, inputs: Sequence[str], **args: Any) -> BlobReference:
         """Add the layer's last operator, whose output takes the layer's name."""
-        name = BlobReference(self.net.unused_name(self.name))
+        name = BlobReference(self.net.draft.unused_name(self.name))
         result: BlobReference = self.net.add(kind, inputs, name, **args)
         return result

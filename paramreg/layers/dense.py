@@ -119,7 +119,7 @@ def _geometry(
 
 
 def _per_group(layer: Layer, channels: int, group: int) -> int:
-    if group < 1 or channels % group:
+    if not isinstance(group, int) or group < 1 or channels % group:
         raise ShapeError(
             f"The layer {layer.name!r} cannot split {channels} channels into {group} groups."
         )

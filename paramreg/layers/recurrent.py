@@ -13,7 +13,7 @@ from paramreg.errors import ParamregError, ShapeError
 from paramreg.layers.base import Layer
 from paramreg.layers.dense import fc
 from paramreg.model import BlobReference, ModelHelper
-from paramreg.model.net import full_name
+from paramreg.model.blob import full_name
 from paramreg.naming import NameScope, ParameterSharing
 
 State = tuple[BlobReference, ...]
@@ -138,12 +138,14 @@ def unroll(
             raise ShapeError(
                 f"The layer {layer.name!r} needs {runs} initial states, not {len(starts)}."
             )
-        column = None if lengths is None else net.ExpandDims(lengths, dims=(1,))
+        limits = None if lengths is None else _references(lengths)[0]
         finals: list[State] = []
         with NameScope(layer.name, reset=True):
             time = range(layer.size(1))
             inputs = list(_references(net.Split(layer.x, len(time), axis=1, add_axis=1)))
-            masks = [column and _mask(model, column, t, layer) for t in time]
+            masks = [None] * len(time) if limits is None else _masks(model, limits, len(time))
+            # Padding may hold anything, and NaN would survive being multiplied by zero.
+            inputs = [_either(model, mask, blob, None) for mask, blob in zip(masks, inputs)]
 
             def run(scope: str, order: Sequence[int], state: Any) -> list[BlobReference]:
                 outputs = list(inputs)
@@ -151,7 +153,9 @@ def unroll(
                     for t in order:
                         options = {"reuse": True} if reuse else {}
                         y, new = step(model, inputs[t], f"step_{t}", state, dim_out, **options)
-                        outputs[t], state = _masked(masks[t], y, new, state)
+                        outputs[t] = _either(model, masks[t], y, None)
+                        pairs = zip(new, state or [None] * len(new))
+                        state = tuple(_either(model, masks[t], *pair) for pair in pairs)
                 finals.append(state)
                 return outputs
 
@@ -166,21 +170,18 @@ def unroll(
         return layer.output("Concat", inputs, axis=1, add_axis=1), finals
 
 
-def _mask(model: ModelHelper, lengths: BlobReference, t: int, layer: Layer) -> BlobReference:
-    """A column that is 1 for the sequences that have a step `t`, else 0."""
-    net = model.net
-    mask: BlobReference = net.Cast(
-        net.GT([lengths, net.constant(t, lengths.dtype)]), to=layer.dtype
-    )
-    return mask
+def _masks(model: ModelHelper, lengths: BlobReference, steps: int) -> list[Any]:
+    """Per step, which sequences have it."""
+    net, dtype = model.net, model.net.draft.type_of(lengths).dtype
+    return [net.GT([lengths, net.constant(t, dtype)]) for t in range(steps)]
 
 
-def _masked(
-    mask: BlobReference | None, output: BlobReference, new: State, old: State | None
-) -> tuple[BlobReference, State]:
+def _either(
+    model: ModelHelper, mask: str | None, new: BlobReference, old: BlobReference | None
+) -> BlobReference:
+    """The rows of `new` where `mask` holds, else those of `old` or zeros."""
     if mask is None:
-        return output, new
-    if old is None:
-        return output * mask, tuple(part * mask for part in new)
-    rest = 1 - mask
-    return output * mask, tuple(part * mask + before * rest for part, before in zip(new, old))
+        return new
+    other = old or model.net.ConstantFill(new, dtype=new.dtype)
+    chosen: BlobReference = model.net.Where([mask, new, other], broadcast_on_rows=True)
+    return chosen

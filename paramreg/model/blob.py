@@ -1,10 +1,13 @@
 """References to blobs."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, DType, Shape, TensorType
 from paramreg.graph.types import is_float
+from paramreg.model.draft import Transaction
+from paramreg.naming import current_scope
 
 if TYPE_CHECKING:
     from paramreg.model.net import Net
@@ -33,31 +36,29 @@ class BlobReference(str):
         """The full name, as a plain string."""
         return str.__str__(self)
 
-    @property
-    def type(self) -> TensorType:
-        """Its shape and dtype, as far as they are known."""
-        return UNKNOWN if self.net is None else self.net.type_of(self)
+    def _type(self) -> TensorType:
+        return UNKNOWN if self.net is None else self.net.draft.type_of(self)
 
     @property
     def shape(self) -> Shape | None:
         """Its shape, with `None` for a free dimension; `None` if even the rank is unknown."""
-        return self.type.shape
+        return self._type().shape
 
     @property
     def dtype(self) -> DType | None:
         """Its dtype, if known."""
-        return self.type.dtype
+        return self._type().dtype
 
     def _net_with(self, other: object = None) -> "Net":
         """The net to add to. Models share parameters, so an activation's net comes first."""
         nets = [(b.net, b) for b in (self, other) if isinstance(b, BlobReference) and b.net]
         if not nets:
             raise ParamregError(f"{self!r} belongs to no net, so it cannot be computed with.")
-        return next((net for net, blob in nets if not net.holds_parameter(blob)), nets[0][0])
+        return next((net for net, blob in nets if not net.draft.holds_parameter(blob)), nets[0][0])
 
     def _apply(self, kind: str, other: Any, flipped: bool = False, **args: Any) -> "BlobReference":
         net = self._net_with(other)
-        with net.transaction():
+        with Transaction(net.draft):
             if not isinstance(other, str):
                 other = net.constant(other, self.dtype)
             result: BlobReference = net.add(
@@ -100,9 +101,63 @@ class BlobReference(str):
             return self._unary("Pow", exponent=other)
         return self._apply("Pow", other)
 
+    def __rpow__(self, other: Any) -> "BlobReference":
+        return self._apply("Pow", other, True)
+
+    def __abs__(self) -> "BlobReference":
+        return self._unary("Abs")
+
     def __neg__(self) -> "BlobReference":
         return self._unary("Negative")
 
     def _unary(self, kind: str, **args: Any) -> "BlobReference":
         result: BlobReference = self._net_with().add(kind, [self], **args)
         return result
+
+
+def full_name(blob: object) -> str:
+    """While building: a reference's own name, or a plain string inside the current scope."""
+    if isinstance(blob, BlobReference):
+        return blob.alias or str.__str__(blob)
+    if not isinstance(blob, str) or not blob:
+        is_value = isinstance(blob, float | int) or hasattr(blob, "dtype")
+        hint = " Use net.constant() for values." if is_value else ""
+        raise ParamregError(f"A blob is a reference or a name, not {repr(blob)[:60]}.{hint}")
+    return current_scope() + blob
+
+
+def name_in(net: "Net", blob: object) -> str:
+    """The full name of an input of an operator of `net`."""
+    if isinstance(blob, BlobReference) and blob.net is not net:
+        refuse_foreign(net, blob)
+    return full_name(blob)
+
+
+def refuse_foreign(net: "Net", blob: object) -> None:
+    """Refuse what another model on the registry computes: `net` may have a blob of that name."""
+    if isinstance(blob, BlobReference) and blob.net is not None:
+        ours, theirs = net.draft, blob.net.draft
+        is_sibling = ours.registry is not None and ours.registry is theirs.registry
+        is_computed = blob in theirs.types and blob not in theirs.input_types
+        if is_sibling and ours.root is not theirs.root and is_computed:
+            raise ParamregError(
+                f"{blob.name!r} is computed by {blob.net.name!r}, not by {net.name!r}. Models "
+                "share "
+                "parameters, not activations: build those layers in this model too."
+            )
+
+
+def as_name(blob: Any) -> str:
+    """Outside building: a full name, or anything that has one as its `name`."""
+    name = getattr(blob, "name", blob)
+    if not isinstance(name, str):
+        raise ParamregError(f"Expected a blob or its name, not {repr(blob)[:60]}.")
+    return name
+
+
+def as_names(blobs: Any) -> list[str]:
+    """The names of one blob or of many. Gradients stand for the blobs that hold them."""
+    if isinstance(blobs, str) or not isinstance(blobs, Iterable):
+        return [as_name(blobs)]
+    listed = blobs.holders() if hasattr(blobs, "holders") else blobs
+    return [as_name(part) for one in listed for part in (one if isinstance(one, tuple) else (one,))]

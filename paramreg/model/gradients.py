@@ -1,6 +1,6 @@
 """From a user's request for gradients to the gradient pass, and back to references."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ from paramreg import init
 from paramreg.errors import ParamregError, ShapeError, UnknownNameError, did_you_mean
 from paramreg.graph import GradientSlice, Op, TensorType
 from paramreg.graph.types import is_float
-from paramreg.model.blob import BlobReference
-from paramreg.model.net import Net, as_names
+from paramreg.model.blob import BlobReference, as_names, refuse_foreign
+from paramreg.model.net import Net
 from paramreg.params import Parameter, ParameterType, Registry, Role
 from paramreg.passes import gradients as gradient_pass
 
@@ -22,7 +22,7 @@ class Gradients(Mapping[str, Gradient]):
     """Gradients by the name of their blob. A lookup also takes an alias."""
 
     def __init__(self, net: Net, found: Mapping[str, str | GradientSlice]) -> None:
-        self._registry = net.registry
+        self._registry = net.draft.registry
         self._found = {name: _referenced(gradient, net) for name, gradient in found.items()}
 
     def __getitem__(self, name: str) -> Gradient:
@@ -39,6 +39,10 @@ class Gradients(Mapping[str, Gradient]):
     def __len__(self) -> int:
         return len(self._found)
 
+    def holders(self) -> list[Gradient]:
+        """The gradients themselves: what this mapping means in `fetch` and `reinitialize`."""
+        return list(self._found.values())
+
     def __repr__(self) -> str:
         return repr(self._found)
 
@@ -53,14 +57,16 @@ def known_blobs(net: Net, blobs: Any) -> list[str]:
     """The canonical full names of blobs that the net must know."""
     names = as_names(blobs)
     for name in names:
-        net.type_of(name)
-    canonical = net.registry.canonical if net.registry is not None else str
-    return [name if name in net.types else canonical(name) for name in names]
+        net.draft.type_of(name)
+    return [name if name in net.draft.types else net.draft.canonical(name) for name in names]
 
 
 def seeds(net: Net, loss: Any, head_grads: Any = None) -> list[tuple[str, str | None]]:
     """Each loss with the blob of its head gradient. Given values are added to the net."""
-    losses = known_blobs(net, loss)
+    listed = [loss] if isinstance(loss, str) or not isinstance(loss, Iterable) else list(loss)
+    for one in listed:
+        refuse_foreign(net, one)
+    losses = known_blobs(net, listed)
     if not losses:
         raise ParamregError("There is no loss to differentiate.")
     if isinstance(head_grads, Mapping):
@@ -78,7 +84,7 @@ def seeds(net: Net, loss: Any, head_grads: Any = None) -> list[tuple[str, str | 
 
 
 def _head_blob(net: Net, loss: str, head: Any) -> str | None:
-    expected = net.type_of(loss)
+    expected = net.draft.type_of(loss)
     if expected.dtype is not None and not is_float(expected.dtype):
         raise ShapeError(f"The loss {loss!r} is {expected.dtype}; only floats have gradients.")
     if head is None:
@@ -86,21 +92,21 @@ def _head_blob(net: Net, loss: str, head: Any) -> str | None:
     if not isinstance(head, str):
         dtype = "float32" if expected.dtype is None else expected.dtype
         if np.ndim(head) == 0:
-            head = net.ConstantFill(BlobReference(loss), value=float(head), dtype=dtype)
+            head = net.ConstantFill(BlobReference(loss), value=np.asarray(head).item(), dtype=dtype)
         else:
             head = net.constant(head, dtype)
     (name,) = known_blobs(net, head)
-    if not expected.admits(net.type_of(name)):
+    if not expected.admits(net.draft.type_of(name)):
         raise ShapeError(
-            f"The loss {loss!r} is {expected}, but its head gradient is {net.type_of(name)}."
+            f"The loss {loss!r} is {expected}, but its head gradient is {net.draft.type_of(name)}."
         )
     return name
 
 
 def trainable(net: Net, registry: Registry) -> list[str]:
     """The parameters of a net that are neither COMPUTED nor frozen."""
-    frozen = set(map(registry.canonical, net.frozen))
-    return [n for n in net.persistent() if registry.blobs[n].trainable and n not in frozen]
+    frozen = net.draft.frozen_parameters()
+    return [n for n in net.draft.persistent() if registry.blobs[n].trainable and n not in frozen]
 
 
 def differentiate(
@@ -112,12 +118,12 @@ def differentiate(
     dense: Collection[str] = (),
 ) -> gradient_pass.Result:
     """Run the gradient pass on operators of `net`, honouring each parameter's `param_type`."""
-    persistent = net.persistent()
+    persistent = net.draft.persistent()
     declared = {name: registry.blobs[name].param_type for name in persistent}
     request = gradient_pass.Request(
         losses,
         wrt,
-        {**net.input_types, **persistent},
+        {**net.draft.input_types, **persistent},
         dense={*dense, *(name for name, kind in declared.items() if kind is ParameterType.DENSE)},
         sparse={name for name, kind in declared.items() if kind is ParameterType.SPARSE},
         reserved=[name for parameter in registry.blobs.values() for name in parameter.names],
@@ -143,26 +149,29 @@ def add_gradients(
     for name in summed:
         if name in found:
             total = str(found[name])
-            owner = name if net.holds_parameter(name) else None
-            registry.declare(_accumulator(total, name, net.type_of(name), owner))
-            net.requested[total] = init_net.requested[total] = None
-            this_run = net.unused_name(f"{total}_now")
+            owner = name if net.draft.holds_parameter(name) else None
+            registry.declare(_accumulator(total, name, net.draft.type_of(name), owner))
+            net.draft.requested[total] = init_net.draft.requested[total] = None
+            this_run = net.draft.unused_name(f"{total}_now")
             backward = [op.renamed({total: this_run}) for op in backward]
             backward.append(Op("Add", (total, this_run), (total,), is_gradient=True))
-    if result.forward is not ops or net.frozen:
-        net.truncate(0)
-        net.extend(result.forward)
-    net.extend(backward)
+    if result.forward is not ops:
+        as_added = dict(zip(map(id, ops), net.draft.ops))  # Freezing can be undone.
+        net.draft.truncate(0)
+        net.draft.extend(as_added.get(id(op), op) for op in result.forward)
+    net.draft.extend(backward)
     return Gradients(net, found)
 
 
 def _differentiable(net: Net, registry: Registry, wrt: Any, allowed: set[str]) -> list[str]:
     names = known_blobs(net, wrt)
+    if not names:
+        raise ParamregError("wrt is empty.")
     for name in names:
-        dtype = net.type_of(name).dtype
+        dtype = net.draft.type_of(name).dtype
         if dtype is not None and not is_float(dtype):
             raise ShapeError(f"{name!r} is {dtype}; only floats have gradients.")
-    return [name for name in names if name in allowed or not net.holds_parameter(name)]
+    return [name for name in names if name in allowed or not net.draft.holds_parameter(name)]
 
 
 def _modes(net: Net, targets: Sequence[str], grad_req: Any) -> dict[str, str]:

@@ -5,16 +5,18 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from paramreg.errors import ParamregError, SharingError, Site, call_site, listing
+from paramreg.errors import ParamregError, SharingError, Site, call_site, expect, listing
 from paramreg.graph import Versions
+from paramreg.graph.collector import collector_paused
 from paramreg.graph.types import as_dtype, as_shape
+from paramreg.graph.versions import read_from_outside
 from paramreg.model import gradients, table
-from paramreg.model.blob import BlobReference
+from paramreg.model.blob import BlobReference, as_name, as_names, full_name
+from paramreg.model.draft import Draft, Transaction
 from paramreg.model.gradients import Gradient, known_blobs
 from paramreg.model.info import ParameterInfo
-from paramreg.model.init_net import InitNet
-from paramreg.model.net import Blobs, Net, as_names, full_name
-from paramreg.model.transaction import Transaction
+from paramreg.model.init_net import InitDraft
+from paramreg.model.net import Blobs, Net, net_of
 from paramreg.naming import resolve
 from paramreg.ops import OPERATORS, Operator
 from paramreg.params import Initializer, Parameter, ParameterType, Registry, Request, Role
@@ -39,21 +41,19 @@ class ModelHelper:
     def __init__(
         self, name: str, *, seed: int | None = None, registry: Registry | None = None
     ) -> None:
-        if registry is not None and not isinstance(registry, Registry):
-            raise ParamregError(
-                "registry= takes a Registry, such as another model's .registry, not a "
-                f"{type(registry).__name__}."
-            )
+        expect(name, str, "A model's name is a string")
+        expect(registry, Registry | None, "registry= takes another model's .registry")
         if registry is not None and seed is not None:
             raise ParamregError("Give a seed or a registry, not both: a registry has its seed.")
         self.name = name
         self.registry = Registry(0 if seed is None else seed) if registry is None else registry
-        self.net = Net(name, registry=self.registry)
-        self.param_init_net: Net = InitNet(f"{name}_init", self.registry, self.net)
+        self.net = net_of(Draft(name, self.registry))
+        self.param_init_net = net_of(InitDraft(f"{name}_init", self.registry, self.net.draft))
         #: The result of the latest `add_gradients` or `minimize`.
         self.gradients: Mapping[str, Gradient] = {}
-        #: Where each full layer name was first used.
+        #: Internal: where each full layer name was first used.
         self.layer_sites: dict[str, Site] = {}
+        self._frozen_for_gradients: set[str] = set()
 
     def input(self, name: str, shape: Any, dtype: Any = "float32") -> BlobReference:
         """Declare a blob that is fed. `None` is a free dimension."""
@@ -62,13 +62,13 @@ class ModelHelper:
     @property
     def inputs(self) -> list[str]:
         """The full names of the inputs."""
-        return list(self.net.input_types)
+        return list(self.net.draft.input_types)
 
     @property
     def outputs(self) -> list[str]:
         """The full names of the outputs: those assigned here, else the results nothing reads."""
-        if self.net.header.outputs:
-            return list(self.net.header.outputs)
+        if self.net.draft.header.outputs:
+            return list(self.net.draft.header.outputs)
         versions = Versions(op for op in self.net.ops if not op.is_gradient)
         read = {value for reads in versions.reads for value in reads}
         unread = []
@@ -78,11 +78,13 @@ class ModelHelper:
                 is_result = position >= len(slots) or slots[position].mark in ("", "+", "*")
                 if is_result and value not in read and versions.final[name] == value:
                     unread.append(name)
-        return [name for name in unread if not self.net.holds_parameter(name)]
+        return [name for name in unread if not self.net.draft.holds_parameter(name)]
 
     @outputs.setter
     def outputs(self, blobs: Blobs) -> None:
-        self.net.header = replace(self.net.header, outputs=tuple(known_blobs(self.net, blobs)))
+        self.net.draft.header = replace(
+            self.net.draft.header, outputs=tuple(known_blobs(self.net, blobs))
+        )
 
     def create_param(
         self,
@@ -105,13 +107,9 @@ class ModelHelper:
         asked, registry = full_name(name), self.registry
         for given in (initializer, default_initializer):
             if given is not None and not isinstance(given, Initializer):
-                hint = f" Did you mean {given.__name__}()?" if isinstance(given, type) else ""
-                raise ParamregError(
-                    f"{asked!r} needs an initializer from paramreg.init, not "
-                    f"{repr(given)[:60]}.{hint}"
-                )
+                expect(given, Initializer, f"{asked!r} needs an initializer from paramreg.init")
         steps = resolve(asked)
-        taken = self.net.types
+        taken = self.net.draft.types
         if asked in taken or (steps and steps[-1].result in taken):
             clash = asked if asked in taken else steps[-1].result
             raise SharingError(f"{clash!r} already is an input or an activation of {self.name!r}.")
@@ -131,24 +129,20 @@ class ModelHelper:
                 known = len(registry.blobs)
                 parameter = registry.request(request, reuse)
                 if len(registry.blobs) > known:
-                    self.param_init_net.requested[parameter.name] = None
+                    self.param_init_net.draft.requested[parameter.name] = None
         except SharingError:
             raise
         except ParamregError as error:
             raise type(error)(f"Cannot create {asked!r}: {error}") from None
-        self.net.requested[asked] = None
+        self.net.draft.requested[asked] = None
         blob = BlobReference(parameter.name, self.net)
         if asked != parameter.name:
             blob.alias = asked
         return blob
 
-    def transaction(self) -> Transaction:
-        """A `with` block that leaves the model and its registry as they were if it fails."""
-        return Transaction(self.net, self.param_init_net.requested, self.layer_sites)
-
     def param_info(self, name: str | ParameterInfo) -> ParameterInfo:
         """A parameter by any of its full names."""
-        (asked,) = as_names(name)
+        asked = as_name(name)
         parameter = self.registry[asked]
         if parameter.role is not Role.PARAMETER:
             raise ParamregError(f"{asked!r} is a master or training state, not a parameter.")
@@ -166,6 +160,8 @@ class ModelHelper:
         The selectors keep those that have any of `tags`, have a name under `scope`, and have a
         name that the glob `match` fits.
         """
+        expect(scope, str | None, "scope is a string")
+        expect(match, str | None, "match is a glob")
         found = self._declarations()
         if tags is not None:
             wanted = as_tags(tags)
@@ -177,7 +173,7 @@ class ModelHelper:
         return [ParameterInfo(self, parameter.name) for parameter in found]
 
     def _declarations(self) -> list[Parameter]:
-        declared = (self.registry.blobs[name] for name in self.net.persistent())
+        declared = (self.registry.blobs[name] for name in self.net.draft.persistent())
         return [parameter for parameter in declared if parameter.role is Role.PARAMETER]
 
     def add_gradients(
@@ -195,29 +191,32 @@ class ModelHelper:
         or by name. `grad_req` is "write", "null", or "add" to sum over runs until
         `ws.reinitialize(gradient)`; a mapping gives it per name.
         """
-        with self.transaction():
+        with collector_paused(), transaction(self):
             found = gradients.add_gradients(
                 self.net, self.param_init_net, self.registry, loss, wrt, head_grads, grad_req
             )
-            self.adopt_gradients(found)
+            adopt_gradients(self, found)
+        self._frozen_for_gradients |= self.net.draft.frozen_parameters()
         return found
-
-    def adopt_gradients(self, found: Mapping[str, Gradient]) -> None:
-        """Make these the gradients that `ParameterInfo.grad` reports."""
-        self.gradients = found
-        self.registry.differentiated.update(filter(self.net.holds_parameter, found))
 
     def freeze(self, params: Selection) -> None:
         """Keep parameters as they are in the gradients and training nets made from now on.
 
         Batch norm whose running statistics are frozen uses them, and stops updating them.
         """
-        self.net.frozen |= self._selected(params, "freeze")
+        chosen = self._selected(params, "freeze")
+        self.net.draft.frozen |= {name for one in chosen for name in self.registry[one].names}
 
     def unfreeze(self, params: Selection) -> None:
-        """Undo `freeze`."""
-        frozen = frozenset(map(self.registry.canonical, self.net.frozen))
-        self.net.frozen = frozen - self._selected(params, "unfreeze")
+        """Undo `freeze`. Gradients in `.net` that took those statistics as fixed are removed."""
+        draft, chosen = self.net.draft, self._selected(params, "unfreeze")
+        draft.frozen = frozenset(n for n in draft.frozen if draft.canonical(n) not in chosen)
+        thawed = chosen & self._frozen_for_gradients
+        if any(not thawed.isdisjoint(op.outputs) for op in draft.ops):
+            forward = partial.without(draft.ops, lambda op: op.is_gradient)
+            draft.truncate(0)
+            draft.extend(forward)
+            self.gradients, self._frozen_for_gradients = {}, set()
 
     def _selected(self, params: Selection, action: str) -> set[str]:
         names = {self.param_info(name).name for name in as_names(params)}
@@ -228,18 +227,14 @@ class ModelHelper:
     def tie(self, name: str | ParameterInfo, *, to: str | ParameterInfo) -> None:
         """Make two existing parameters one. The name and the value of `to` win."""
         self._refuse_with_gradients()
-        gone, kept = as_names([name, to])
-        self.registry.tie(gone, kept, call_site())
+        self.registry.tie(as_name(name), as_name(to), call_site())
 
     def untie(self, alias: str) -> None:
         """Make an alias a parameter of its own, which starts from the shared value."""
         self._refuse_with_gradients()
-        name = getattr(alias, "alias", None) or as_names(alias)[0]
-        was_frozen = self.registry.canonical(name) in map(self.registry.canonical, self.net.frozen)
+        name = getattr(alias, "alias", None) or as_name(alias)
         self.registry.untie(name, call_site())
-        self.net.requested[name] = self.param_init_net.requested[name] = None
-        if was_frozen:
-            self.freeze(name)
+        self.net.draft.requested[name] = self.param_init_net.draft.requested[name] = None
 
     def _refuse_with_gradients(self) -> None:
         if self.gradients:
@@ -254,13 +249,12 @@ class ModelHelper:
         if not names:
             raise ParamregError("A predict net needs at least one output.")
         ops = partial.needed_for(map(partial.for_testing, self.net.ops), names)
-        net = self.net.derive(self.name or "predict", ops, names)
-        made = {name for op in ops for name in op.outputs}
-        needed = [*net.versions().external, *(name for name in names if name not in made)]
-        lost = [n for n in needed if n in self.net.types and n not in self.net.input_types]
+        draft = self.net.draft
+        needed = read_from_outside(ops, names)
+        lost = [name for name in needed if name in draft.types and name not in draft.input_types]
         if lost:
             raise ParamregError(f"The outputs need {listing(lost)}, which only training computes.")
-        return net
+        return net_of(draft.derive(self.name or "predict", ops, names))
 
     def __str__(self) -> str:
         return table.as_text(self.name, self._declarations())
@@ -270,3 +264,14 @@ class ModelHelper:
 
     def __repr__(self) -> str:
         return f"<ModelHelper {self.name!r}: {table.totals(self._declarations())}>"
+
+
+def transaction(model: ModelHelper) -> Transaction:
+    """A `with` block that leaves a model and its registry as they were if it fails."""
+    return Transaction(model.net.draft, model.param_init_net.draft.requested, model.layer_sites)
+
+
+def adopt_gradients(model: ModelHelper, found: Mapping[str, Gradient]) -> None:
+    """Make these the gradients that `ParameterInfo.grad` reports."""
+    model.gradients = found
+    model.registry.differentiated.update(filter(model.net.draft.holds_parameter, found))

@@ -84,7 +84,7 @@ class ParameterInfo:
     @property
     def aliases(self) -> tuple[str, ...]:
         """Its other names, in the order in which they were first requested."""
-        return self._declaration.aliases
+        return tuple(self._declaration.aliases)
 
     @property
     def blob_copy(self) -> Mapping[Any, BlobReference]:
@@ -119,8 +119,8 @@ class ParameterInfo:
         name = f"param_{self.param_id}_{parameter.name}_init"
         ops, (blob,) = clone_partial(Versions(ops), name, {}, [parameter.name])
         net = Net(name)
-        net.header = Graph(name, outputs=(blob,))
-        net.extend(ops)
+        net.draft.header = Graph(name, outputs=(blob,))
+        net.draft.extend(ops)
         return net, BlobReference(blob, net)
 
     def __repr__(self) -> str:

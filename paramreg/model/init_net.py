@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from paramreg.errors import ParamregError, Site
 from paramreg.graph import Graph, Op, TensorType
-from paramreg.model.net import Net
+from paramreg.model.draft import Draft, Transaction
 from paramreg.params import Parameter, ParameterTags, Registry, Request
 from paramreg.params.initializer import Recorded, with_stream
+from paramreg.params.registry import Change
 from paramreg.passes.partial import needed_for
 from paramreg.passes.shapes import infer_op
 
@@ -27,7 +28,7 @@ def all_init_ops(registry: Registry, parameters: Iterable[Parameter]) -> list[Op
     return [op for p in parameters if p.name not in made_with_owner for op in init_ops(registry, p)]
 
 
-class InitNet(Net):
+class InitDraft(Draft):
     """The initializers of what a model created. What it only shares is in its creator's net.
 
     An operator that is added here joins the initializer of the parameter that it writes, or
@@ -36,24 +37,25 @@ class InitNet(Net):
 
     registry: Registry
 
-    def __init__(self, name: str, registry: Registry, user: Net) -> None:
-        super().__init__(name, registry=registry)
+    def __init__(self, name: str, registry: Registry, user: Draft) -> None:
+        super().__init__(name, registry)
         self._user = user
-        self._made: tuple[list[Parameter], Graph] | None = None
+        self.root = user
 
     def graph(self) -> Graph:
-        parameters = [self.registry.blobs[name] for name in self.persistent()]
-        if self._made is None or list(map(id, self._made[0])) != list(map(id, parameters)):
+        state = (self.registry.revision, len(self.requested))
+        if self._snapshot is None or self._snapshot[0] != state:
+            parameters = [self.registry.blobs[name] for name in self.persistent()]
             ops = tuple(all_init_ops(self.registry, parameters))
-            self._made = parameters, replace(self.header, ops=ops)
-        return self._made[1]
+            self._snapshot = state, replace(self.header, ops=ops)
+        return self._snapshot[1]
 
     def persistent(self) -> dict[str, TensorType]:
         blobs = self.registry.blobs
         names = [name for name in self.requested if name in blobs]
         return {n: blobs[n].type for name in names for n in (name, blobs[name].master) if n}
 
-    def _append(self, op: Op) -> None:
+    def append(self, op: Op) -> None:
         registry = self.registry
         sources = [registry[name] for name in op.inputs]
         results = infer_op(op, tuple(source.type for source in sources))
@@ -61,7 +63,7 @@ class InitNet(Net):
         if not set(op.inputs) <= {name for made in ops for name in made.outputs}:
             raise ParamregError(f"{op}: an External parameter has no value to compute with.")
         ops.append(with_stream(op, registry.seed, op.outputs[0], len(ops)))
-        with self.transaction(), self._user.transaction():
+        with Transaction(self), Transaction(self._user):
             for name, result in zip(op.outputs, results):
                 initializer = Recorded(needed_for(ops, [name]), name)
                 if name in registry.blobs:
@@ -69,6 +71,7 @@ class InitNet(Net):
                     if parameter.master or not parameter.type.admits(result):
                         raise ParamregError(f"{op} cannot write {result} to {name!r}.")
                     registry.declare(parameter._replace(initializer=initializer))
+                    registry.changes.append(Change(name, is_stale=True))
                 elif result.shape is None or None in result.shape or name in self._user.types:
                     raise ParamregError(f"{op}: {name!r} needs a fixed shape and an unused name.")
                 else:

@@ -28,10 +28,11 @@ def describe(
     frozen = set(map(registry.canonical, frozen))
     # Most parameters differ from an earlier one only in their names.
     encoded: dict[object, bytes] = {}
+    add = message.parameters.add
     for name in names:
         parameter = registry.blobs[name]
         key = (parameter.type, parameter.tags, parameter.param_type, parameter.role, name in frozen)
-        entry = message.parameters.add()
+        entry = add()
         if key in encoded:
             entry.MergeFromString(encoded[key])
         else:

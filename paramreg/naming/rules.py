@@ -27,11 +27,11 @@ class Rule:
         return f"{source} -> {target}" + (f" (in {self.scope[:-1]})" if self.scope else "")
 
     def globs(self, path: str, is_parameter: bool) -> bool:
-        """Whether the pattern matches `path`. A parameter's own name must be spelled out."""
-        if not path.startswith(self.scope):
+        """Whether it matches a `path` of its depth. A parameter's own name must be spelled out."""
+        if not path or not path.startswith(self.scope):
             return False
         segments, patterns = path[len(self.scope) :].split("/"), self.source.split("/")
-        if len(segments) != len(patterns) or (is_parameter and segments[-1] != patterns[-1]):
+        if is_parameter and segments[-1] != patterns[-1]:
             return False
         return all(a == b or fnmatchcase(a, b) for a, b in zip(segments, patterns))
 
@@ -54,19 +54,20 @@ class RuleSet:
         #: The names that were requested or reached while the block was open.
         self.seen: list[str] = []
         self._exact = {(scope + rule.source).rstrip("/"): rule for rule in self.rules}
-        self._patterns = [rule for rule in self.rules if not _GLOB_MARKS.isdisjoint(rule.source)]
+        self._patterns: dict[int, list[Rule]] = {}  # By their depth.
         for rule in self.rules:
+            if not _GLOB_MARKS.isdisjoint(rule.source):
+                self._patterns.setdefault((scope + rule.source).count("/"), []).append(rule)
             if "*" in rule.target or "?" in rule.target:
                 raise SharingError(f"The rule {rule} has a glob in its target; name one scope.")
 
-    def matching(self, path: str, is_parameter: bool) -> Iterator[Rule]:
+    def matching(self, path: str, is_parameter: bool) -> list[Rule]:
         """The rules whose source is `path`, exact ones first."""
-        exact = self._exact.get(path)
-        if exact:
-            yield exact
-        for rule in self._patterns:
-            if rule.globs(path, is_parameter):
-                yield rule
+        found = [self._exact[path]] if path in self._exact else []
+        patterns = self._patterns.get(path.count("/"))
+        if patterns:
+            found += [rule for rule in patterns if rule.globs(path, is_parameter)]
+        return found
 
     def complaints(self) -> Iterator[str]:
         """A message for each rule that matched nothing."""

@@ -19,7 +19,7 @@ class Environment:
     entropy: tuple[int, ...] = (0,)
     allow_files: bool = False
     #: The most bytes that one fill may ask for; None is the machine's physical memory.
-    max_memory: int | None = None
+    max_memory: float | None = None
     #: In a Caffe2 workspace: every blob by name, for operators such as Load with `load_all`.
     blobs: MutableMapping[str, Any] | None = None
     #: The folder that operators take relative paths from.

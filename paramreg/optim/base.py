@@ -5,16 +5,23 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from paramreg.errors import ParamregError, call_site, did_you_mean, listing
-from paramreg.graph import GradientSlice, Op, Versions, fresh_name
+from paramreg.errors import ParamregError, call_site, did_you_mean, expect, listing
+from paramreg.graph import GradientSlice, Op, fresh_name
+from paramreg.graph.collector import collector_paused
+from paramreg.graph.types import FLOAT16
+from paramreg.init import External, Half
 from paramreg.model import ModelHelper, Net, gradients
-from paramreg.model.net import Blobs
+from paramreg.model.draft import Draft
+from paramreg.model.helper import adopt_gradients, transaction
+from paramreg.model.net import Blobs, net_of
 from paramreg.ops.emit import Gradient
 from paramreg.optim.schedules import Schedule
 from paramreg.optim.selection import Settings, select
 from paramreg.optim.updates import Updates, values_of, with_values, working_dtype
-from paramreg.params import Parameter
-from paramreg.passes.partial import for_testing
+from paramreg.params import Parameter, Registry
+from paramreg.params.initializer import Recorded
+from paramreg.params.registry import Change, OptimizerUse
+from paramreg.passes.partial import for_testing, hold_still, without
 
 
 @dataclass
@@ -75,7 +82,7 @@ class Optimizer:
     def check(self, settings: Settings) -> None:
         """Refuse settings that make no sense."""
         for key, value in settings.items():
-            for number in value if isinstance(value, tuple | list) else [value]:
+            for number in value if key == "betas" and isinstance(value, tuple | list) else [value]:
                 is_valid = isinstance(number, Real) and 0 <= float(number) < float("inf")
                 if not (is_valid or (key == "lr" and isinstance(number, Schedule))):
                     also = ", or a schedule such as optim.CosineDecay" if key == "lr" else ""
@@ -107,15 +114,16 @@ class Optimizer:
         `clip_norm` limits the joint norm of the gradients. With `accumulate=n`, every n-th run
         steps by the mean gradient of the last n. Each call has its own state.
         """
+        expect(model, ModelHelper, "minimize takes the model first, then its loss")
         if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):
             raise ParamregError(f"clip_norm must be a positive number, not {clip_norm!r}.")
         if not isinstance(accumulate, Integral) or accumulate < 1:
             raise ParamregError(f"accumulate must be a positive integer, not {accumulate!r}.")
         registry = model.registry
-        with model.transaction():
+        with collector_paused(), transaction(model):
             selected = select(model, params, self._settings_with)
             losses = gradients.seeds(model.net, loss)
-            forward = self.forward(model, _for_training(model.net, losses, selected))
+            forward = _for_training(model.net.draft, [name for name, _ in losses], selected)
             result = gradients.differentiate(model.net, registry, forward, losses, selected)
             if not result.gradients:
                 raise ParamregError(f"The loss does not depend on {listing(selected)}.")
@@ -133,17 +141,14 @@ class Optimizer:
             if clip_norm is not None:
                 found = emit.clip(found, clip_norm)
             for name, gradient in found.items():
-                self._update(emit, registry[name], gradient, selected[name])
+                self._update(emit, _with_master(registry, name), gradient, selected[name])
 
-            net = model.net.derive(f"{model.name}_train", [*ops, *emit.ops])
-            registry.optimizers.add(emit.stem)
-            model.param_init_net.requested.update(dict.fromkeys(emit.declared))
-            model.adopt_gradients(gradients.Gradients(net, result.gradients))
+            net = net_of(model.net.draft.derive(f"{model.name}_train", [*ops, *emit.ops]))
+            purpose = " ".join([self.label, model.name, *(name for name, _ in losses)])
+            registry.optimizers[emit.stem] = OptimizerUse(purpose, frozenset(found))
+            model.param_init_net.draft.requested.update(dict.fromkeys(emit.declared))
+            adopt_gradients(model, gradients.Gradients(net, result.gradients))
         return net
-
-    def forward(self, model: ModelHelper, ops: Sequence[Op]) -> Sequence[Op]:
-        """The forward operators to differentiate. Distributed training changes them."""
-        return ops
 
     def emitter(self, model: ModelHelper, name: str, taken: Container[str]) -> Updates:
         """What the updates are emitted on."""
@@ -186,24 +191,51 @@ class Optimizer:
 
 
 def _widened(emit: Updates, parameter: Parameter, gradient: Gradient) -> Gradient:
+    if isinstance(gradient, GradientSlice) and parameter.dtype == FLOAT16:
+        return gradient  # Its rows were merged in float32.
     values = emit.converted(values_of(gradient), parameter.dtype, working_dtype(parameter))
     return with_values(gradient, values)
 
 
-def _for_training(net: Net, losses: Sequence[tuple[str, Any]], stepped: Container[str]) -> list[Op]:
-    """The net's operators, fit for a training net.
+def _with_master(registry: Registry, name: str) -> Parameter:
+    """A parameter, given a master now if it is float16 and has none: small steps would vanish."""
+    parameter = registry[name]
+    if parameter.dtype == FLOAT16 and parameter.master is None:
+        ops = parameter.init_ops(registry.seed)
+        initializer = Half(Recorded(ops, name) if ops else External())
+        original = parameter.original or (parameter.initializer if ops else None)
+        parameter = registry.declare(parameter._replace(initializer=initializer, original=original))
+        registry.changes.append(Change(str(parameter.master), name))
+    return parameter
 
-    Batch norm that the losses do not need goes into test mode, so its inputs need not be fed.
-    A lookup in a table that is stepped refuses negative ids, as its update would too late.
+
+def _for_training(draft: Draft, losses: Sequence[str], stepped: Container[str]) -> list[Op]:
+    """The model's operators, fit for a training net.
+
+    Batch norm is in test mode if it is frozen, or if the losses do not need it, so that its inputs
+    need not be fed; earlier gradients that relied on its batch statistics are left out. A lookup
+    in a table that is stepped refuses negative ids, as its update would too late.
     """
-    versions: Versions = net.versions()
-    needed = set(versions.ancestors(versions.final[n] for n, _ in losses if n in versions.final))
-    has_gradients = any(op.is_gradient for op in versions.ops)
-    ops = []
-    for index, op in enumerate(versions.ops):
-        if op.type == "Gather" and op.inputs[0] in stepped:
+    versions, frozen = draft.versions(), draft.frozen_parameters()
+    needed = set(versions.ancestors(versions.final[n] for n in losses if n in versions.final))
+    read = {name for index in needed for name in draft.ops[index].inputs}
+    written = {
+        name
+        for name in draft.persistent()
+        if versions.final.get(name) != versions.external.get(name)
+    }
+    ops: list[Op] = []
+    gone: set[str] = set()
+    for index, op in enumerate(draft.ops):
+        if op.type == "Gather" and op.inputs[0] in stepped and "wrap_indices" not in op.args:
             op = op._replace(args={"wrap_indices": False, **op.args})
-        if index not in needed and not has_gradients and any(map(net.holds_parameter, op.outputs)):
-            op = for_testing(op)
+        if not (frozen if index in needed else written).isdisjoint(op.outputs):
+            dropped = set(op.outputs) - set(for_testing(op).outputs) - written - frozen
+            if read.isdisjoint(dropped):
+                op, gone = for_testing(op), gone | dropped
         ops.append(op)
-    return ops
+    return (
+        hold_still(without(ops, lambda op: False, gone), frozen, draft.types)
+        if gone or frozen
+        else ops
+    )

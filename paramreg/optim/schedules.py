@@ -21,11 +21,11 @@ class Schedule:
     def __post_init__(self) -> None:
         for field in fields(self):
             value, least = getattr(self, field.name), int("step" in field.name)
-            if not isinstance(value, Schedule) and not (
-                isinstance(value, Real) and float(value) >= least
-            ):
+            nests = isinstance(value, Schedule) and (type(self), field.name) == (Warmup, "lr")
+            if not nests and not (isinstance(value, Real) and float(value) >= least):
                 raise ParamregError(
-                    f"{type(self).__name__}: {field.name} must be at least {least}, not {value!r}."
+                    f"{type(self).__name__}: {field.name} must be a number of at least {least}, "
+                    f"not {value!r}."
                 )
 
     def rate(self, emit: Emitter, taken: str) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 
 from paramreg.errors import ParamregError, SharingError
 from paramreg.model import ModelHelper
+from paramreg.model.blob import as_names
 from paramreg.model.gradients import trainable
-from paramreg.model.net import as_names
 
 Settings = Mapping[str, Any]
 
@@ -26,6 +26,8 @@ def select(
     )
     if not (listed and all(isinstance(group, Mapping) for group in listed)):
         listed = [{} if params is None else {"params": listed}]
+    if sum("params" not in group for group in listed) > 1:
+        raise ParamregError("Only one group may leave out 'params'.")
     chosen: dict[str, tuple[str, Settings]] = {}
     allowed = trainable(model.net, model.registry)
     for group in sorted(listed, key=lambda group: "params" not in group):
@@ -51,6 +53,8 @@ def select(
                     f"{who}{also} is in two groups with different settings: "
                     f"{key}={earlier[key]!r} and {key}={settings[key]!r}."
                 )
+    for name in chosen.keys() - model.net.draft.persistent():
+        raise ParamregError(f"{model.name!r} does not use the parameter {name!r}.")
     selected = {name: chosen[name][1] for name in allowed if name in chosen}
     if not selected:
         raise ParamregError(

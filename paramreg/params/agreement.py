@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from paramreg.errors import SharingError
-from paramreg.graph import DType
+from paramreg.graph import DType, Shape
 from paramreg.graph.types import FLOAT32, is_float
+from paramreg.params.aliases import Aliases
 from paramreg.params.initializer import Initializer
 from paramreg.params.parameter import Parameter, ParameterTags, Request
 
@@ -16,7 +17,11 @@ _NOT_WEIGHTS = frozenset({ParameterTags.BIAS, ParameterTags.COMPUTED})
 def first_declaration(name: str, request: Request) -> Parameter:
     """The parameter that a request creates."""
     dtype = _dtype(request)
-    initializer = request.initializer or request.default_initializer or _fallback(request, dtype)
+    initializer = (
+        request.initializer
+        or request.default_initializer
+        or _fallback(request.shape, dtype, request.tags)
+    )
     parameter = Parameter(
         name, request.shape, dtype, initializer, request.tags, (), request.param_type
     )
@@ -33,14 +38,34 @@ def _dtype(request: Request) -> DType:
     return FLOAT32 if request.dtype is None else request.dtype
 
 
-def _fallback(request: Request, dtype: DType) -> Initializer:
-    is_weight = len(request.shape) > 1 and is_float(dtype) and not request.tags & _NOT_WEIGHTS
+def _fallback(shape: Shape, dtype: DType, tags: frozenset[str]) -> Initializer:
+    is_weight = len(shape) > 1 and is_float(dtype) and not tags & _NOT_WEIGHTS
     return _XAVIER if is_weight else _ZEROS
 
 
-def combined(parameter: Parameter, earlier: Sequence[Request], request: Request) -> Parameter:
+def combined(
+    parameter: Parameter, earlier: Sequence[Request], request: Request, is_new_name: bool
+) -> Parameter:
     """`parameter` after one more request, which must agree with the earlier ones."""
+    is_own = request.name == parameter.name
+    aliases = (
+        Aliases.extended(parameter.aliases, request.name) if is_new_name else parameter.aliases
+    )
+    only_aliased = parameter.only_aliased and not is_own
+    if (
+        request[3:] == earlier[0][3:]
+        and not request.event
+        and not (is_own and request.default_initializer is not parameter.initializer)
+    ):
+        return parameter._replace(
+            aliases=aliases, only_aliased=only_aliased
+        )  # It says nothing new.
+    return _reconciled(parameter, earlier, request)._replace(
+        aliases=aliases, only_aliased=only_aliased
+    )
 
+
+def _reconciled(parameter: Parameter, earlier: Sequence[Request], request: Request) -> Parameter:
     def first_with(quality: Callable[[Request], object]) -> Request | None:
         return next(filter(quality, earlier), None)
 
@@ -81,14 +106,11 @@ def combined(parameter: Parameter, earlier: Sequence[Request], request: Request)
         if not first_with(outranks):
             initializer = request.default_initializer
 
-    is_new_name = request.name != parameter.name and request.name not in parameter.aliases
-    return parameter._replace(
-        initializer=initializer,
-        tags=parameter.tags | request.tags,
-        aliases=(*parameter.aliases, request.name) if is_new_name else parameter.aliases,
-        param_type=parameter.param_type or request.param_type,
-        only_aliased=parameter.only_aliased and request.name != parameter.name,
-    )
+    tags = parameter.tags | request.tags
+    if initializer is _XAVIER or initializer is _ZEROS:
+        initializer = _fallback(parameter.shape, parameter.dtype, tags)
+    param_type = parameter.param_type or request.param_type
+    return parameter._replace(initializer=initializer, tags=tags, param_type=param_type)
 
 
 def _trainability(tags: frozenset[str]) -> str:
@@ -106,7 +128,7 @@ def conflict(
     else:
         how = f" by the rule{'s' * (len(rules) > 1)} {', '.join(rules)}" if rules else ""
         opening = f"{alias!r} is tied to {name!r}{how}, but their"
-        way_out = "move one out of the shared scope"
+        way_out = "move one out of the shared scope" if rules else "leave them untied"
     width, value_width = max(len(first.name), len(second.name)), max(len(str(old)), len(str(new)))
     lines = [
         f"  {request.name:{width}}  {value!s:{value_width}}  {verb} at {request.site}"

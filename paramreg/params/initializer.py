@@ -1,11 +1,12 @@
 """Initializers: data that expands to the operators which make a parameter's first value."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from paramreg.errors import ParamregError, ShapeError
+from paramreg.errors import ParamregError, ShapeError, expect
 from paramreg.graph import DType, Op, Shape, TensorType
 from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, stream_key
 from paramreg.graph.types import FLOAT16, FLOAT32
@@ -46,7 +47,7 @@ def with_stream(op: Op, seed: int, name: str, index: int) -> Op:
         return op
     key = stream_key(seed, name, index)
     args = {**op.args, STREAM_ARGUMENT: (STREAM_VERSION, key)}
-    return op._replace(args=args, seed=key & 0x7FFFFFFF)
+    return Op(op.type, op.inputs, op.outputs, args, op.site, False, key & 0x7FFFFFFF, op.rest)
 
 
 class Initializer:
@@ -64,6 +65,7 @@ class Initializer:
     master: "Initializer | None" = None
 
     def __init__(self, operator: str, /, **args: Any) -> None:
+        expect(operator, str, "An initializer names a fill operator, such as 'XavierFill'")
         check_argument_names(lookup(operator), args)
         if "shape" in args:
             raise ParamregError("An initializer takes its shape from the parameter; leave it out.")
@@ -79,11 +81,14 @@ class Initializer:
 
     def recipe(self, shape: Shape, dtype: DType | None) -> Recipe:
         """The checked operators for a parameter, ending in a conversion if `dtype` needs one."""
-        recipes: dict[Any, Recipe] = vars(self).setdefault("_recipes", {})
-        key = (shape, dtype)
+        recipes, key = self._recipes, (shape, dtype)
         if key not in recipes:
             recipes[key] = self._checked(shape, self.dtype if dtype is None else dtype)
         return recipes[key]
+
+    @functools.cached_property
+    def _recipes(self) -> dict[object, Recipe]:
+        return {}
 
     def _checked(self, shape: Shape, dtype: DType | None) -> Recipe:
         ops: list[Op] = []
@@ -115,7 +120,7 @@ class Initializer:
         return len(ours) == len(theirs) and all(map(_same_node, ours, theirs))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Initializer) and repr(self) == repr(other)
+        return self is other or (isinstance(other, Initializer) and repr(self) == repr(other))
 
     def __hash__(self) -> int:
         return hash(repr(self))

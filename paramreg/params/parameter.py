@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from paramreg.errors import ParamregError, Site
@@ -60,6 +60,9 @@ def _tag_set(tags: tuple[str, ...]) -> frozenset[str]:
     return frozenset(built_in.get(tag.upper(), tag) for tag in tags)
 
 
+_shared_type = functools.lru_cache(1 << 12)(TensorType)
+
+
 class Request(NamedTuple):
     """One call of `create_param`."""
 
@@ -86,7 +89,7 @@ class Parameter(NamedTuple):
     dtype: DType
     initializer: Initializer
     tags: frozenset[str] = frozenset()
-    aliases: tuple[str, ...] = ()
+    aliases: Sequence[str] = ()
     param_type: ParameterType | None = None
     role: Role = Role.PARAMETER
     #: The parameter that a master or a piece of state belongs to.
@@ -108,7 +111,7 @@ class Parameter(NamedTuple):
     @property
     def type(self) -> TensorType:
         """Its shape and dtype."""
-        return UNKNOWN if self.is_opaque else TensorType(self.shape, self.dtype)
+        return UNKNOWN if self.is_opaque else _shared_type(self.shape, self.dtype)
 
     def held(self) -> "Parameter":
         """The part that this process holds, as a declaration of its own."""

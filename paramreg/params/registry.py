@@ -13,14 +13,24 @@ from paramreg.params.job import Job
 from paramreg.params.parameter import Parameter, Request, Role
 
 
-class TieChange(NamedTuple):
-    """A tie made or undone after the fact, for nets and workspaces to catch up with."""
+class Change(NamedTuple):
+    """A change to a blob that may already be in use, for nets and workspaces to catch up with."""
 
-    #: The blob that is gone, after a tie; or the new one and its source, after an untie.
+    #: A blob that is gone, after a tie; or a new one, with the blob that gives it its value.
     name: str
     split_from: str | None = None
     #: If the blob stays, but is now split over ranks: the rows that this one keeps.
     rows: range | None = None
+    #: If the blob stays, but now has another initializer.
+    is_stale: bool = False
+
+
+class OptimizerUse(NamedTuple):
+    """One call of `minimize`."""
+
+    #: Its kind, model and losses, which tell it from the others in a checkpoint.
+    purpose: str
+    stepped: frozenset[str]
 
 
 class Registry(Mapping[str, Parameter]):
@@ -40,11 +50,13 @@ class Registry(Mapping[str, Parameter]):
         self.lock = threading.RLock()
         #: Everything that has a value in a workspace, by canonical name.
         self.blobs: dict[str, Parameter] = {}
-        self.tie_changes: list[TieChange] = []
+        self.changes: list[Change] = []
         #: Parameters that some net has a gradient for. Their ties can no longer change.
         self.differentiated: set[str] = set()
-        #: The names that optimizers keep their state under.
-        self.optimizers: set[str] = set()
+        #: Each optimizer, by the label that its state is named after.
+        self.optimizers: dict[str, OptimizerUse] = {}
+        #: Grows with every change of a declaration.
+        self.revision = 0
         #: The processes that train it together.
         self.job = Job()
         self._canonical: dict[str, str] = {}
@@ -73,6 +85,9 @@ class Registry(Mapping[str, Parameter]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
+    def __bool__(self) -> bool:
+        return bool(self.blobs)
+
     def __repr__(self) -> str:
         return f"<Registry of {len(self)} parameters, seed {self.seed}>"
 
@@ -85,6 +100,10 @@ class Registry(Mapping[str, Parameter]):
     def canonical(self, name: str) -> str:
         """The canonical name for an alias; any other name as it is."""
         return self._canonical.get(name, name)
+
+    def distinct(self, names: Iterable[str]) -> Iterable[str]:
+        """The canonical names of registered `names`, in order, each once."""
+        return dict.fromkeys(map(self._canonical.__getitem__, names))
 
     def id_of(self, name: str) -> int:
         """A parameter's number, in order of creation."""
@@ -133,7 +152,12 @@ class Registry(Mapping[str, Parameter]):
                 via = "" if name == request.name else f", which {request.name!r} is tied to,"
                 raise SharingError(f"reuse=False, but {name!r}{via} was created at {site}.")
             else:
-                parameter = agreement.combined(existing, self._requests[name], request)
+                if reuse and request.dtype is None and request.initializer is None:
+                    request = request._replace(dtype=existing.dtype, default_initializer=None)
+                is_new = request.name not in self._canonical
+                parameter = agreement.combined(existing, self._requests[name], request, is_new)
+                if parameter.initializer is not existing.initializer:
+                    self.changes += [Change(b, is_stale=True) for b in (name, existing.master) if b]
             return self.declare(parameter, [request])
 
     def _destination(self, request: Request) -> str:
@@ -166,11 +190,13 @@ class Registry(Mapping[str, Parameter]):
                 self._undo.append((name, before, len(history)))
             history.extend(requests)
             self.blobs[name] = parameter
+            self.revision += 1
             self._canonical[name] = name
             if before is None and parameter.role is Role.PARAMETER:
                 self._ids.setdefault(name, len(self._ids))
-            for alias in parameter.aliases[len(before.aliases) if before else 0 :]:
-                self._canonical[alias] = name
+            if parameter.aliases:
+                for alias in parameter.aliases[len(before.aliases) if before else 0 :]:
+                    self._canonical[alias] = name
             if inner is not None:
                 stream = parameter.stream_name or name
                 copy = Parameter(master, parameter.shape, FLOAT32, inner, role=Role.MASTER)
@@ -201,6 +227,7 @@ class Registry(Mapping[str, Parameter]):
     def _forget(self, name: str, *, keep_id: bool = True) -> None:
         for known in self.blobs[name].names:
             del self._canonical[known]
+        self.revision += 1
         if not keep_id:
             self._ids.pop(name, None)
 
@@ -216,13 +243,13 @@ class Registry(Mapping[str, Parameter]):
                 return
             request = Request(gone.name, (), site, gone.shape, gone.dtype, gone.tags, event="tied")
             request = request._replace(param_type=gone.param_type)
-            kept = agreement.combined(kept, self._requests[kept.name], request)
+            kept = agreement.combined(kept, self._requests[kept.name], request, True)
             for blob in filter(None, (gone.name, gone.master)):
                 self._forget(blob)
                 del self.blobs[blob]
-                self.tie_changes.append(TieChange(blob))
+                self.changes.append(Change(blob))
             history = [*self._requests.pop(gone.name), request]
-            self.declare(kept._replace(aliases=kept.aliases + gone.aliases), history)
+            self.declare(kept._replace(aliases=(*kept.aliases, *gone.aliases)), history)
 
     def untie(self, alias: str, site: Site) -> None:
         """Make an alias a parameter of its own, with the initial value of the shared one."""
@@ -244,12 +271,12 @@ class Registry(Mapping[str, Parameter]):
             )
             untied = Request(alias, (), site, shared.shape, event="untied")
             own = self.declare(own, [*(r for r in history if r.name == alias), untied])
-            self.tie_changes.append(TieChange(alias, shared.name))
+            self.changes.append(Change(alias, shared.name))
             if shared.master:
                 master = own.master or fresh_name(f"{alias}_fp32", self._canonical)
                 self.declare(self.blobs[shared.master]._replace(name=master, owner=alias))
                 self.declare(own._replace(master=master))
-                self.tie_changes.append(TieChange(master, shared.master))
+                self.changes.append(Change(master, shared.master))
 
     def _changeable(self, name: str) -> Parameter:
         parameter = self[name]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from paramreg.graph import Op, TensorType, Versions
+from paramreg.graph.streams import STREAM_ARGUMENT
 from paramreg.ops import OPERATORS, Operator
 from paramreg.passes.shapes import infer_op
 
@@ -22,6 +23,12 @@ class Node(NamedTuple):
     def definition(self) -> type[Operator]:
         """The operator's class."""
         return OPERATORS[self.op.type]
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it draws from the run's random state."""
+        args = self.op.args
+        return self.definition.is_random and not args.get("is_test") and STREAM_ARGUMENT not in args
 
     @property
     def is_gradient(self) -> bool:

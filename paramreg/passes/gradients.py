@@ -1,13 +1,12 @@
 """Reverse-mode differentiation of a list of operators."""
 
-import gc
-from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType, Versions, fresh_name
-from paramreg.graph.types import is_float
+from paramreg.graph.collector import collector_paused
+from paramreg.graph.types import FLOAT16, is_float
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.base import in_operator
 from paramreg.ops.emit import Backward, Gradient
@@ -30,7 +29,7 @@ class Request:
     #: Blobs whose gradient must be dense, and blobs that only lookups may use.
     dense: Container[str] = ()
     sparse: Container[str] = ()
-    #: Whether sparse gradients come flat, with each row once.
+    #: Whether sparse gradients come flat, with each row once, and never as float16.
     merge_rows: bool = True
     #: Names beyond the operators' own that new blobs must avoid.
     reserved: Collection[str] = ()
@@ -51,20 +50,8 @@ class Result:
 
 def differentiate(ops: Sequence[Op], request: Request) -> Result:
     """The gradients of the sum of the request's losses. Blobs that do not affect it get none."""
-    with _collector_paused():
+    with collector_paused():
         return _Pass(ops, request).run()
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The pass makes many small objects and no garbage; looking for some would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Pass:
@@ -195,7 +182,10 @@ class _Pass:
         if name in self.request.dense:
             summed = sums.densified(g, label, summed)
         elif isinstance(summed, GradientSlice) and self.request.merge_rows:
-            summed = sums.merged(g, sums.flattened(g, label, summed))
+            indices, values = sums.flattened(g, label, summed)
+            if g.type_of(label).dtype == FLOAT16:  # A row's many gradients could overflow it.
+                values = g.HalfToFloat([values])
+            summed = sums.merged(g, GradientSlice(indices, values))
         self.totals[label] = summed
 
     def _prune(self, gradients: Mapping[str, Gradient]) -> list[Op]:

@@ -27,7 +27,8 @@ def accumulate_early(flow: Flow) -> None:
 def update_early(flow: Flow) -> None:
     """Move each parameter's update up to just after the last use of it and of its gradient.
 
-    No update passes a node that can refuse its input, so bad ids change nothing.
+    No update passes a node that can refuse its input, so bad ids change nothing. Gradient
+    nodes do not count: the forward pass has checked their ids.
     """
     last = max((place for place, n in enumerate(flow.nodes) if n.is_gradient), default=None)
     if last is None:
@@ -57,7 +58,7 @@ def _prerequisites(flow: Flow, eager: set[int]) -> list[set[int]]:
                 current[name] = value
         if in_place(node, flow.stores):
             needs.update(checks)
-        if node.definition.checks_values and place not in eager:
+        if node.definition.checks_values and place not in eager and not node.is_gradient:
             checks = [place]  # The nodes that are not eager keep their order.
         if node.definition.has_effects:
             needs.update(range(fence + 1, place))

@@ -1,6 +1,6 @@
 """Parts of nets: partial clones, and what a net needs outside training."""
 
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
 from paramreg.errors import UnknownNameError, did_you_mean
 from paramreg.graph import Op, Versions, fresh_name
@@ -15,20 +15,28 @@ def final_value(versions: Versions, name: str) -> int:
 
 
 def clone_partial(
-    versions: Versions, prefix: str, inputs: Mapping[str, str], outputs: Sequence[str]
+    versions: Versions,
+    prefix: str,
+    inputs: Mapping[str, str],
+    outputs: Sequence[str],
+    reserved: Container[str] = (),
 ) -> tuple[list[Op], list[str]]:
     """The operators between `inputs` and `outputs`, and the outputs' new names.
 
     `inputs` maps blobs to those that replace them. An input that the net overwrites stands for
-    the value that came from outside, if any did, else for its last. Every blob that the clone
-    produces gets `prefix`, so running it leaves the net's own blobs alone. The time taken
-    depends on the size of the clone, not of the net.
+    the value that came from outside, if any did, else for the last one that the outputs need.
+    Every blob that the clone produces gets `prefix`, so running it leaves the net's own blobs and
+    those of `reserved` alone. The time taken depends on the size of the clone, not of the net.
     """
-    given = {
-        versions.external.get(name, final_value(versions, name)): replacement
-        for name, replacement in inputs.items()
-    }
     wanted = [final_value(versions, name) for name in outputs]
+    cuts = {name: versions.external.get(name, final_value(versions, name)) for name in inputs}
+    if cuts:
+        places = versions.ancestors(wanted, set(cuts.values()))
+        needed = {*wanted, *(value for place in places for value in versions.reads[place])}
+        last = {versions.names[value]: value for value in sorted(needed)}
+        cuts = {n: cut if cut in needed else last.get(n, cut) for n, cut in cuts.items()}
+    given = {value: inputs[name] for name, value in cuts.items()}
+    replacements = set(inputs.values())
 
     def read(value: int) -> str:
         if value in given:
@@ -36,7 +44,8 @@ def clone_partial(
         return versions.names[value] if versions.producers[value] < 0 else written(value)
 
     def written(value: int) -> str:
-        return f"{prefix}/{versions.names[value]}"
+        name = f"{prefix}/{versions.names[value]}"
+        return fresh_name(name, versions.final, replacements, reserved)
 
     ops = [
         versions.ops[index]._replace(
@@ -76,3 +85,17 @@ def hold_still(ops: Sequence[Op], frozen: Container[str], taken: Collection[str]
             op = op._replace(outputs=tuple(unused))
         held.append(op)
     return held
+
+
+def without(
+    ops: Iterable[Op], is_dropped: Callable[[Op], bool], gone: Iterable[str] = ()
+) -> list[Op]:
+    """`ops` less the dropped ones, those that read the blobs `gone`, and all that need either."""
+    missing, kept = set(gone), []
+    for op in ops:
+        if is_dropped(op) or not missing.isdisjoint(op.inputs):
+            missing.update(name for name in op.outputs if name not in op.inputs)
+        else:
+            missing.difference_update(op.outputs)
+            kept.append(op)
+    return kept

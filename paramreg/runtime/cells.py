@@ -26,7 +26,7 @@ class Cell:
     if one is, so snapshots, results and mapped files never see a later change.
     """
 
-    __slots__ = ("_buffer", "_lease", "_owned", "_pending_dtype", "_view")
+    __slots__ = ("_buffer", "_lease", "_owned", "_pending_dtype", "_view", "is_initial")
 
     def __init__(self, value: Any, *, owned: bool = False) -> None:
         """`owned` promises that nothing else refers to the memory of `value`."""
@@ -34,6 +34,11 @@ class Cell:
         self._view: Any = None
         self._lease: Callable[[], object] | None = None
         self._pending_dtype: DType | None = None
+        #: Whether the value is still the one that its initializer gave.
+        self.is_initial = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cell, (self.read(),)
 
     @classmethod
     def deferred(cls, source: Array, dtype: DType) -> "Cell":
@@ -85,8 +90,10 @@ class Cell:
         buffer: Array = self._buffer
         return buffer
 
-    def fork(self) -> "Cell":
-        """A cell with the same value that goes its own way."""
+    def fork(self, dtype: DType | None = None) -> "Cell":
+        """A cell with the same value, perhaps in another dtype, that goes its own way."""
+        if dtype is not None and dtype != (self._pending_dtype or self._buffer.dtype):
+            return Cell.deferred(self.read(), dtype)
         if self._pending_dtype is None:
             return Cell(self.read())
         return Cell.deferred(self._buffer, self._pending_dtype)

@@ -64,7 +64,7 @@ class Plan:
         self._seed, self._plan_memory, self._rewrite = graph.seed, plan_memory, rewrite
         #: The blobs that a run needs from outside.
         self.inputs = tuple(self._flow.inputs)
-        self._is_random = any(node.definition.is_random for node in self._flow.nodes)
+        self._is_random = any(node.is_random for node in self._flow.nodes)
         self._by_ranks: dict[tuple[TensorType, ...], tuple[Flow, list[_Step]]] = {}
         self._by_shapes: dict[tuple[Any, ...], tuple[Flow, list[_Step]]] = {}
         self._memories: dict[int, dict[str, Any]] = {}

@@ -255,7 +255,7 @@ def test_an_npz_of_objects_is_never_unpickled(tmp_path):
 def test_version_1_still_opens(kind):
     path, (train, ws) = ROOT / f"tests/data/checkpoint-v1.{kind}", training(seed=5)
     assert pr.load_checkpoint(path, ws) == (list(ws), [], [])
-    assert ws.random_state == (0, 3)
+    assert ws.held.random_state == (0, 3)
     assert_same(values(ws), load_file(path.with_suffix(".safetensors")))
     ws.run(train, images())
     assert ws["left/fc2_w:adamw/step"] == 2

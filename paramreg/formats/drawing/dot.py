@@ -87,9 +87,9 @@ class _Picture:
     """The nodes of a net, sorted into boxes, and its edges."""
 
     def __init__(self, net: Net, outputs: Sequence[str], folded: bool) -> None:
-        self.net, self.versions, self.outputs = net, net.versions(), outputs
+        self.net, self.versions, self.outputs = net, net.draft.versions(), outputs
         ops = self.versions.ops
-        self.parameters = net.persistent()
+        self.parameters = net.draft.persistent()
         self.scopes = [_scope(op.outputs[0] if op.outputs else "") for op in ops]
         uses = defaultdict(list)
         for op, scope in zip(ops, self.scopes):
@@ -121,7 +121,7 @@ class _Picture:
         reads = tuple(
             name if name in self.shared else self.parameters.get(name) for name in op.inputs
         )
-        results = tuple(map(self.net.types.get, op.outputs))
+        results = tuple(map(self.net.draft.types.get, op.outputs))
         return op.type, reads, results, tuple(re.sub(r"\d+", "0", part) for part in scope)
 
     def lines(self) -> Iterator[str]:
@@ -132,7 +132,7 @@ class _Picture:
             for value in self.versions.reads[index]:
                 self._flow(value, twin)
         for number, name in enumerate(self.outputs):
-            known = self.net.types.get(name)
+            known = self.net.draft.types.get(name)
             label = _label(name, _dims(known.shape) if known else "")
             self.nodes[()].append(f"out{number} [{label} {_END}]")
             if name in self.versions.final and (source := self._source(self.versions.final[name])):
@@ -147,7 +147,7 @@ class _Picture:
             f"{name.rpartition('/')[2]}  {_dims(self.parameters[name].shape)}" for name in own
         ]
         if op.outputs and self.versions.final[op.outputs[0]] == self.versions.writes[index][0]:
-            known = self.net.types.get(op.outputs[0])
+            known = self.net.draft.types.get(op.outputs[0])
             details.append(f"→ {_dims(known.shape)}" if known and known.shape else "")
         title = op.type if times <= len(self.members[scope]) else f"{op.type}  × {times}"
         self.nodes[scope].append(f"op{index} [{_label(title, *details)}]")
@@ -165,7 +165,7 @@ class _Picture:
                 box = self.homes[name] if self.homes[name] in self.members else ()
                 self.nodes[box].append(f"in{value} [{label} {style}]")
             elif name not in self.parameters:
-                known = self.net.input_types.get(name)
+                known = self.net.draft.input_types.get(name)
                 box = _scope(name) if _scope(name) in self.members else ()
                 label = _label(
                     name.rpartition("/")[2] if box else name, _dims(known.shape) if known else ""

@@ -31,9 +31,9 @@ _KEEP_SHAPE = {"Alias", "Cast", "Copy", "Dropout", "PRelu", "StopGradient", "Sum
 
 def input_types(net: Net, shapes: Mapping[str, Any]) -> dict[str, TensorType]:
     """A rank and a dtype for each input that the net reads: given, declared or worked out."""
-    declared = _with_shapes(net.input_types, shapes)
-    versions = net.versions()
-    read = {*versions.external, *(set(net.header.outputs) - set(versions.final))}
+    declared = _with_shapes(net.draft.input_types, shapes)
+    versions = net.draft.versions()
+    read = {*versions.external, *(set(net.draft.header.outputs) - set(versions.final))}
     declared = {name: kind for name, kind in declared.items() if name in read}
     if all(shape is not None and dtype is not None for shape, dtype in declared.values()):
         return declared
@@ -71,7 +71,11 @@ class _Search:
     """Looks for input types that every shape rule of a net accepts."""
 
     def __init__(self, net: Net, declared: Mapping[str, TensorType]) -> None:
-        self.versions, self.parameters, self.declared = net.versions(), net.persistent(), declared
+        self.versions, self.parameters, self.declared = (
+            net.draft.versions(),
+            net.draft.persistent(),
+            declared,
+        )
         self.readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for index, reads in enumerate(self.versions.reads):
             for position, value in enumerate(reads):

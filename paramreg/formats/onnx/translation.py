@@ -28,7 +28,7 @@ class Program(NamedTuple):
 def translate(net: Net, input_shapes: Mapping[str, Any]) -> Program:
     """The ONNX graph that computes the net's outputs."""
     _require_translators(net.ops)
-    inputs, parameters = input_types(net, input_shapes), net.persistent()
+    inputs, parameters = input_types(net, input_shapes), net.draft.persistent()
     g = Builder()
     blobs = {
         name: g.value(dtype, name).shaped(shape)
@@ -39,7 +39,7 @@ def translate(net: Net, input_shapes: Mapping[str, Any]) -> Program:
     translate_ops(g, net.ops, blobs)
 
     outputs: dict[str, TensorType] = {}
-    for name in dict.fromkeys(net.header.outputs):
+    for name in dict.fromkeys(net.draft.header.outputs):
         value = blobs[name]
         if value.known_shape is None:
             raise ShapeError(f"ONNX needs the rank of {name!r}, which is known only at run time.")

@@ -114,7 +114,7 @@ def _type_code(dtype: DType) -> int:
 
 
 def _value(parameter: Parameter, ws: Workspace) -> Array:
-    value = ws.peek(parameter.name)
+    value = ws.held.peek(parameter.name)
     if (held := TensorType.of(value)) != parameter.type:
         raise ShapeError(f"{parameter.name!r} is {parameter.type}, but the workspace holds {held}.")
     return value

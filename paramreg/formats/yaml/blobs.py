@@ -31,9 +31,9 @@ class Blobs:
             full = "/".join([*scopes[:depth], name.removeprefix("/")])
             if full in self.labels:
                 return self.labels[full]
-            if full in net.types or full in self._model.registry:
+            if full in net.draft.types or full in self._model.registry:
                 return BlobReference(full, net)
-        hint = did_you_mean(name, [*self.labels, *net.types, *net.requested])
+        hint = did_you_mean(name, [*self.labels, *net.draft.types, *net.draft.requested])
         hint = hint or " Declare it under 'inputs', or name a result with 'out'."
         raise node.error(f"There is no blob {node}.{hint}")
 

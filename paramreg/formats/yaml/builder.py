@@ -119,7 +119,7 @@ class _Builder:
         with node.blamed():
             for item in node.items():
                 name, blob = values.text(item), self.blobs.one(item)
-                if name in self.blobs.labels and self.net.unused_name(name) == name:
+                if name in self.blobs.labels and self.net.draft.unused_name(name) == name:
                     blob = self.net.Alias(blob, name)
                 outputs.append(blob)
             self.model.outputs = outputs
@@ -251,7 +251,8 @@ class _Builder:
             blob = self.blobs.one(source)
             if not times or (blob.shape is not None and blob.shape[1:2] not in ((times,), (None,))):
                 raise source.error(
-                    f"'each' needs the {times} turns on axis 1, but {source} is {blob.type}."
+                    f"'each' needs the {times} turns on axis 1, but {source} has the shape "
+                    f"{blob.shape}."
                 )
             with source.blamed():
                 parts = self.net.Split(blob, times, axis=1, add_axis=1)

@@ -19,7 +19,7 @@ def same(model, twin):
         op._replace(site=None) for op in twin.net.ops
     ]
     assert list(model.registry.items()) == list(twin.registry.items())
-    assert model.net.input_types == twin.net.input_types
+    assert model.net.draft.input_types == twin.net.draft.input_types
     assert model.outputs == twin.outputs
 
 
@@ -130,7 +130,7 @@ def test_scalars_mean_what_their_place_expects(load):
     assert ws["half"].dtype == np.float16
     assert ws["clipped"].tolist() == [1] * 9
     assert model.net.ops[-2].args == {"scale": 0.001}
-    assert model.net.type_of("12:30").shape == (None,)
+    assert model.net.draft.type_of("12:30").shape == (None,)
 
 
 def test_anchors_and_merges(load):

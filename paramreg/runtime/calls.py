@@ -1,0 +1,83 @@
+"""A call of `Workspace.run`, checked and compiled once for its net, feeds and fetches."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from paramreg.errors import ParamregError, UnknownNameError, did_you_mean, listing
+from paramreg.graph import Array, Versions
+from paramreg.graph.types import FLOAT32, FLOAT64, convert
+from paramreg.model.draft import Draft
+from paramreg.params import Registry
+from paramreg.runtime.cells import read_only
+from paramreg.runtime.plan import Plan, require_known_operators
+
+
+class Call:
+    """The plan for one net, one set of feeds and one list of fetches.
+
+    In a workspace that `is_loose`, any blob may be fed, and all that an init net makes is kept.
+    """
+
+    def __init__(
+        self,
+        draft: Draft,
+        registry: Registry,
+        fed: Collection[str],
+        fetch: Sequence[str],
+        *,
+        is_loose: bool,
+        **options: bool,
+    ) -> None:
+        graph, versions = draft.graph(), draft.versions()
+        if (local := registry.job.localize(graph, registry.blobs)) is not graph:
+            graph, versions = local, Versions(local.ops)
+        own = set(registry.blobs if draft.registry is None else draft.persistent())
+        for name in fed:
+            _check_feed_name(draft, str(name), not is_loose and registry.canonical(name) in own)
+        known = versions.final.keys() | fed
+        #: The blob behind each name of `fetch`.
+        self.blobs = [name if name in known else registry.canonical(name) for name in fetch]
+        for name in self.blobs:
+            if name not in known and name not in registry:
+                hint = did_you_mean(name, [*versions.final, *fed])
+                raise UnknownNameError(f"{draft.title} has no blob {name!r} to fetch.{hint}")
+        keep = [name for name in self.blobs if name in versions.final and name not in own]
+        self.keeps_all = is_loose and not versions.external
+        if self.keeps_all:
+            keep, own = list(versions.final), set()
+
+        opaque = [blob for blob in registry.blobs.values() if blob.is_opaque and blob.name in own]
+        require_known_operators([*(op for blob in opaque for op in blob.init_ops(0)), *graph.ops])
+        self.plan = Plan(graph, keep, own, versions=versions, **options)
+        #: The registered blobs that the run reads.
+        self.stored = [name for name in self.plan.inputs if name not in fed]
+        missing = [name for name in self.stored if name not in own]
+        if missing:
+            raise ParamregError(f"{draft.title} needs a feed for {listing(missing)}.")
+        self._input_types = draft.input_types
+        # numpy's default float is not Caffe2's. Where no dtype is declared, the weights decide.
+        dtypes = {blob.dtype for blob in registry.blobs.values()}
+        self._narrows = bool(dtypes) and FLOAT64 not in dtypes
+
+    def checked(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """The feeds as read-only arrays of their declared types."""
+        arrays = {}
+        for name, value in feeds.items():
+            declared = self._input_types[name]
+            array = convert(value, declared, name)
+            if declared.dtype is None and self._narrows and array.dtype == FLOAT64:
+                array = array.astype(FLOAT32)
+            arrays[name] = read_only(array)
+        return arrays
+
+
+def _check_feed_name(draft: Draft, name: str, is_parameter: bool) -> None:
+    if is_parameter:
+        raise ParamregError(
+            f"{name!r} is a parameter, not an input. Set it with ws[{name!r}] = array. If it is "
+            "data in someone else's file, name it in load_nets(input_shapes=...)."
+        )
+    if name not in draft.input_types:
+        inputs = f" Its inputs are {listing(draft.input_types) or 'none'}."
+        hint = did_you_mean(name, draft.input_types) or inputs
+        raise UnknownNameError(f"{draft.title} has no input {name!r}.{hint}")
