@@ -9,7 +9,8 @@ from paramreg.errors import (
     UnusedSharingWarning,
 )
 from paramreg.formats.loading import load_checkpoint
-from paramreg.formats.nets import load_nets, save_nets
+from paramreg.formats.net_loading import load_nets
+from paramreg.formats.nets import save_nets
 from paramreg.formats.onnx import export_onnx
 from paramreg.formats.saving import save_checkpoint
 from paramreg.formats.yaml import load_yaml

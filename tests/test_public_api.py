@@ -26,7 +26,14 @@ def members(cls):
     }
     ours = [base for base in cls.__mro__ if base.__module__.startswith("paramreg")]
     names = {name for base in ours if base not in covered for name in vars(base)}
-    return {name: getattr(cls, name) for name in sorted(names) if not name.startswith("_")}
+    shown = (name for name in sorted(names) if name[0] != "_" and not is_internal(cls, name))
+    return {name: getattr(cls, name) for name in shown}
+
+
+def is_internal(cls, name):
+    """Whether the library's parts share it, but users are not promised it."""
+    docs = (getattr(getattr(base, name, None), "__doc__", None) or "" for base in cls.__mro__)
+    return name in ("alias", "master") or any(doc.startswith("Internal:") for doc in docs)
 
 
 def public():

@@ -67,3 +67,9 @@ def test_structures_that_differ_are_reported_and_nothing_changes():
     with pytest.raises(pr.ParamregError, match="'left/bn_s' is only in view 2"):
         visit.copy(tied, filled(wider, 3))
     assert (tied["left/fc1_w"] == 1).all()
+
+
+def test_copy_does_not_read_its_target():
+    target = pr.Workspace(siamese(weight_init=init.External()))
+    visit.copy(target, filled(siamese(), 3))
+    assert (target["right/fc1_w"] == 3).all()

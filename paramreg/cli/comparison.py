@@ -103,7 +103,9 @@ def _net_changes(a: Loaded, b: Loaded) -> Iterator[Change]:
         now = b.model.net.draft.input_types.get(name, was)
         if now != was:
             yield Change("inputs", [name], f"{name!r} was {was}, and is {now}.")
-    old, new = (side.model.predict_net(side.model.outputs).exported()[0].ops for side in (a, b))
+    old, new = (
+        side.model.predict_net(side.model.outputs).draft.exported()[0].ops for side in (a, b)
+    )
     before, after = list(map(_described, old)), list(map(_described, new))
     for action, i, j, k, m in difflib.SequenceMatcher(None, before, after).get_opcodes():
         if action != "equal":

@@ -1,6 +1,6 @@
 """What real Caffe2 needs of a net, and what it cannot run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from paramreg.graph import Op, TensorType
 from paramreg.ops import OPERATORS, Operator
@@ -12,7 +12,41 @@ _TAKEN_BY = {
     "float16": _MOVES | {"HalfToFloat", "SparseLengthsMean", "SparseLengthsSum"},
     "float64": _MOVES | {"Add", "Cast", "Div", "Mul", "ReduceSum", "Sub", "Transpose"},
 }
+_IN_PLACE = {
+    "Add",
+    "AtomicIter",
+    "Clip",
+    "Div",
+    "Dropout",
+    "Elu",
+    "ExpandDims",
+    "Iter",
+    "LeakyRelu",
+}
+_IN_PLACE |= {
+    "Mul",
+    "PRelu",
+    "RecurrentNetwork",
+    "Relu",
+    "Reshape",
+    "Scale",
+    "Sigmoid",
+    "SpatialBN",
+}
+_IN_PLACE |= {"Squeeze", "StopGradient", "Sub", "Sum", "Tanh"}
 _NEED_INT32_LABELS = frozenset({"Accuracy", "LabelCrossEntropy", "SoftmaxWithLoss"})
+
+
+def out_of_place(ops: Iterable[Op], unused_name: Callable[[str], str]) -> Iterator[Op]:
+    """`ops`, where one that overwrites its input reads a copy, unless Caffe2 allows that of it."""
+    for index, op in enumerate(ops):
+        definition = OPERATORS.get(op.type)
+        if definition and not definition.updates and op.type not in _IN_PLACE:
+            for name in set(op.inputs) & set(op.outputs):
+                copy = unused_name(f"{name}_before_{index}")
+                yield Op("Copy", (name,), (copy,), site=op.site)
+                op = op._replace(inputs=op.renamed({name: copy}).inputs, via=())
+        yield op
 
 
 def spelled_out(op: Op, inputs: tuple[TensorType, ...]) -> Op:
@@ -39,5 +73,7 @@ def obstacles(op: Op, inputs: tuple[TensorType, ...]) -> Iterator[str]:
         for dtype in dtypes:
             if dtype in _TAKEN_BY and op.type not in _TAKEN_BY[dtype]:
                 yield f"its {op.type} does not take {dtype}"
+        if op.type == "ConvTranspose" and inputs[1].shape and len(inputs[1].shape) != 4:
+            yield "its ConvTranspose takes only images"
         if op.type in _NEED_INT32_LABELS and dtypes[1:2] == ["int64"]:
             yield f"its {op.type} takes only int32 labels"

@@ -24,7 +24,7 @@ MAX_BYTES = 2**31 - 1
 # argument; protobuf takes fields in any order.
 _END = "paramreg_end"
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0b\x0e-\x19\x1b-\x1f]")
-_OLD_DEVICE_FIELD = re.compile(r"^([^\"'#\n]*\b)cuda_gpu_id\b", re.MULTILINE)
+_OLD_DEVICE_FIELD = re.compile(r"^([^\"'#\n]*\b)(?:cuda|hip)_gpu_id\b", re.MULTILINE)
 
 
 class NetFile(NamedTuple):

@@ -53,9 +53,7 @@ def read(path: PathLike) -> tuple[dict[str, Stored], Table]:
             return tensors, Table.from_json(metadata[TABLE_KEY])
     # This is how safetensors.torch.save_model notes the names that it dropped.
     dropped = {
-        name: kept
-        for name, kept in metadata.items()
-        if kept in tensors and name != "format" and name not in tensors
+        name: kept for name, kept in metadata.items() if kept in tensors and name != "format"
     }
     return tensors, Table(dropped)
 

@@ -182,6 +182,6 @@ def _either(
     """The rows of `new` where `mask` holds, else those of `old` or zeros."""
     if mask is None:
         return new
-    other = old or model.net.ConstantFill(new, dtype=new.dtype)
+    other = old or model.net.ConstantFill(new, dtype=model.net.draft.type_of(new).dtype)
     chosen: BlobReference = model.net.Where([mask, new, other], broadcast_on_rows=True)
     return chosen

@@ -145,7 +145,7 @@ class Operator:
     @classmethod
     @functools.cache
     def arguments(cls) -> dict[str, tuple[Reader, str]]:
-        """Each declared argument's reader and description."""
+        """Internal: each declared argument's reader and description."""
         hints = typing.get_type_hints(cls, include_extras=True)
         return {
             name: reader_for(hint)
@@ -156,18 +156,18 @@ class Operator:
     @classmethod
     @functools.cache
     def signature(cls) -> tuple[tuple[Slot, ...], tuple[Slot, ...]]:
-        """The input and output slots."""
+        """Internal: the input and output slots."""
         return _parse_slots(cls.inputs), _parse_slots(cls.outputs)
 
     @classmethod
     def role(cls, position: int) -> str:
-        """The role of the input at `position`, or an empty string."""
+        """Internal: the role of the input at `position`, or an empty string."""
         slots = cls.signature()[0]
         return slots[position].role if position < len(slots) else ""
 
     @classmethod
     def summary(cls) -> str:
-        """The first paragraph of the docstring, on one line."""
+        """Internal: the first paragraph of the docstring, on one line."""
         return " ".join(inspect.cleandoc(cls.__doc__ or "").split("\n\n")[0].split())
 
 

@@ -76,11 +76,11 @@ class Optimizer:
 
     @property
     def label(self) -> str:
-        """What its state is named after."""
+        """Internal: what its state is named after."""
         return type(self).__name__.lower()
 
     def check(self, settings: Settings) -> None:
-        """Refuse settings that make no sense."""
+        """Internal: refuse settings that make no sense."""
         for key, value in settings.items():
             for number in value if key == "betas" and isinstance(value, tuple | list) else [value]:
                 is_valid = isinstance(number, Real) and 0 <= float(number) < float("inf")
@@ -91,11 +91,11 @@ class Optimizer:
                     )
 
     def apply(self, step: Step) -> None:
-        """Emit the operators that change `step.value`."""
+        """Internal: emit the operators that change `step.value`."""
         raise NotImplementedError
 
     def apply_to_table(self, step: Step) -> bool:
-        """Step the `rows` of the whole table `step.value` directly, if the rule has a way to."""
+        """Internal: step the `rows` of the whole table `step.value`, if the rule has a way to."""
         return False
 
     def minimize(
@@ -151,13 +151,13 @@ class Optimizer:
         return net
 
     def emitter(self, model: ModelHelper, name: str, taken: Container[str]) -> Updates:
-        """What the updates are emitted on."""
+        """Internal: what the updates are emitted on."""
         return Updates(model.registry, name, taken)
 
     def synchronize(
         self, emit: Updates, model: ModelHelper, found: Mapping[str, Gradient]
     ) -> Mapping[str, Gradient]:
-        """The gradients to step by. Distributed training averages them here."""
+        """Internal: the gradients to step by. Distributed training averages them here."""
         return found
 
     def _settings_with(self, changes: Settings) -> Settings:

@@ -29,7 +29,7 @@ class Schedule:
                 )
 
     def rate(self, emit: Emitter, taken: str) -> Any:
-        """The blob of the rate, given the blob of the number of steps taken, as one float."""
+        """Internal: the rate's blob, given that of the number of steps taken, as one float."""
         raise NotImplementedError
 
 

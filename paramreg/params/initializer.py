@@ -76,11 +76,11 @@ class Initializer:
         return _Applied(operator, (self, *others), args)
 
     def build(self, ops: list[Op], shape: Shape, dtype: DType | None) -> None:
-        """Append operators to `ops`; the last one's first output is the value."""
+        """Internal: append operators to `ops`; the last one's first output is the value."""
         ops.append(_node(self._operator, (), len(ops), {"shape": shape, **self._args}))
 
     def recipe(self, shape: Shape, dtype: DType | None) -> Recipe:
-        """The checked operators for a parameter, ending in a conversion if `dtype` needs one."""
+        """Internal: the checked operators for a parameter, with any conversion to `dtype`."""
         recipes, key = self._recipes, (shape, dtype)
         if key not in recipes:
             recipes[key] = self._checked(shape, self.dtype if dtype is None else dtype)
@@ -111,7 +111,7 @@ class Initializer:
         return Recipe(tuple(ops), have if dtype is None else dtype)
 
     def same_as(self, other: "Initializer", shape: Shape, dtype: DType) -> bool:
-        """Whether both give a parameter the same operators."""
+        """Internal: whether both give a parameter the same operators."""
         if self is other:
             return True
         if (self.master is None) != (other.master is None):

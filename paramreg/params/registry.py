@@ -102,11 +102,11 @@ class Registry(Mapping[str, Parameter]):
         return self._canonical.get(name, name)
 
     def distinct(self, names: Iterable[str]) -> Iterable[str]:
-        """The canonical names of registered `names`, in order, each once."""
+        """Internal: the canonical names of registered `names`, in order, each once."""
         return dict.fromkeys(map(self._canonical.__getitem__, names))
 
     def id_of(self, name: str) -> int:
-        """A parameter's number, in order of creation."""
+        """Internal: a parameter's number, in order of creation."""
         return self._ids[self[name].name]
 
     def state(self, name: str) -> list[Parameter]:
@@ -115,7 +115,7 @@ class Registry(Mapping[str, Parameter]):
         return [p for p in self.blobs.values() if p.owner == owner and p.role is Role.STATE]
 
     def requests(self, name: str) -> tuple[Request, ...]:
-        """Every request that reached a parameter, in order."""
+        """Internal: every request that reached a parameter, in order."""
         return tuple(self._requests.get(self[name].name, ()))
 
     def explain(self, name: str) -> str:
@@ -136,7 +136,7 @@ class Registry(Mapping[str, Parameter]):
         return "\n".join(lines)
 
     def request(self, request: Request, reuse: bool | None = None) -> Parameter:
-        """The parameter that a request means, created if it is new."""
+        """Internal: the parameter that a request means, created if it is new."""
         with self.lock:
             name = self._destination(request) if request.steps else self.canonical(request.name)
             existing = self.blobs.get(name)
@@ -178,7 +178,7 @@ class Registry(Mapping[str, Parameter]):
         return name
 
     def declare(self, parameter: Parameter, requests: Iterable[Request] = ()) -> Parameter:
-        """Add or replace a declaration, and the master that its initializer asks for."""
+        """Internal: add or replace a declaration, and the master that its initializer asks for."""
         name, inner = parameter.name, parameter.initializer.master
         with self.lock:
             if inner is not None:
@@ -204,13 +204,13 @@ class Registry(Mapping[str, Parameter]):
         return parameter
 
     def begin(self) -> int:
-        """Open a transaction, which `end` closes. No other thread changes the registry in it."""
+        """Internal: open a transaction, which locks other threads out until `end`."""
         self.lock.acquire()
         self._open_transactions += 1
         return len(self._undo)
 
     def end(self, mark: int, *, keep: bool) -> None:
-        """Close the transaction that `begin` returned `mark` for, undoing it unless `keep`."""
+        """Internal: close the transaction that `begin` gave `mark` for; undo it unless `keep`."""
         while not keep and len(self._undo) > mark:
             name, before, request_count = self._undo.pop()
             self._forget(name, keep_id=before is not None)
@@ -236,7 +236,7 @@ class Registry(Mapping[str, Parameter]):
         self._canonical.update(dict.fromkeys(parameter.names, parameter.name))
 
     def tie(self, name: str, to: str, site: Site) -> None:
-        """Make the parameter `name`, with all its aliases, a name of `to`."""
+        """Internal: make the parameter `name`, with all its aliases, a name of `to`."""
         with self.lock:
             gone, kept = self._changeable(name), self._changeable(to)
             if gone is kept:
@@ -252,7 +252,7 @@ class Registry(Mapping[str, Parameter]):
             self.declare(kept._replace(aliases=(*kept.aliases, *gone.aliases)), history)
 
     def untie(self, alias: str, site: Site) -> None:
-        """Make an alias a parameter of its own, with the initial value of the shared one."""
+        """Internal: make an alias a parameter of its own, with the shared one's first value."""
         with self.lock:
             shared = self._changeable(alias)
             if alias == shared.name:

@@ -39,6 +39,7 @@ Argument = message_class("caffe2.Argument")
 NetDef = message_class("caffe2.NetDef")
 OperatorDef = message_class("caffe2.OperatorDef")
 Manifest = message_class("paramreg.Manifest")
+Seal = message_class("paramreg.Seal")
 PackedFloats = message_class("paramreg.PackedFloats")
 
 

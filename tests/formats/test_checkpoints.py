@@ -259,3 +259,48 @@ def test_version_1_still_opens(kind):
     assert_same(values(ws), load_file(path.with_suffix(".safetensors")))
     ws.run(train, images())
     assert ws["left/fc2_w:adamw/step"] == 2
+
+
+def test_state_finds_its_optimizer_in_whatever_order_they_were_made(tmp_path):
+    def build(order):
+        model = siamese()
+        nets = {loss: optim.Adam(0.1).minimize(model, loss) for loss in order}
+        return nets["loss"], pr.Workspace(model)
+
+    (train, ws), (other_train, other) = build(["loss", "left/fc2"]), build(["left/fc2", "loss"])
+    ws.run(train, images())
+    pr.save_checkpoint(tmp_path / "c", ws)
+    pr.load_checkpoint(tmp_path / "c", other)
+    ws.run(train, images(1))
+    other.run(other_train, images(1))
+    assert_same(dict(ws), dict(other))
+
+
+def test_state_that_no_optimizer_has_claimed_is_saved_again_and_can_be_reset(tmp_path):
+    train, ws = training()
+    for step in range(2):
+        ws.run(train, images(step))
+    pr.save_checkpoint(tmp_path / "a", ws)
+    plain = pr.Workspace(siamese(norm=True, weight_init=init.Half(init.Xavier())))
+    pr.load_checkpoint(tmp_path / "a", plain)
+    plain.reinitialize("left/fc2_w")
+    pr.save_checkpoint(tmp_path / "b", plain)
+    before, after = (set(load_file(tmp_path / name)) for name in "ab")
+    assert after == {name for name in before if not name.startswith("left/fc2_w:")} != before
+
+
+def test_a_partial_or_transformed_load_starts_counters_and_state_afresh(tmp_path):
+    train, ws = training()
+    for step in range(2):
+        ws.run(train, images(step))
+    pr.save_checkpoint(tmp_path / "c", ws)
+    other = training()[1]
+    pr.load_checkpoint(
+        tmp_path / "c",
+        other,
+        strict=False,
+        rename={"left/fc2_b": None},
+        transform=lambda name, array: -array if name == "left/fc2_w" else array,
+    )
+    steps = [other[n] for n in ("adamw/iteration", "left/fc2_w:adamw/step", "left/bn_s:adamw/step")]
+    assert steps == [0, 0, 1]

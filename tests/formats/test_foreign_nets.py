@@ -210,3 +210,29 @@ def test_unknown_fields_and_fills_survive_resaving(tmp_path):
     )
     with pytest.raises(pr.ParamregError, match="Int8GivenTensorFill, Int8FC"):
         ws.run(model.net, {"x": 1})
+
+
+def node(kind, inputs, output):
+    return f'op {{ type: "{kind}" input: {inputs.split()} output: "{output}" }}\n'
+
+
+@pytest.mark.parametrize(
+    ("fills", "ops", "inputs", "computed"),
+    [
+        (fill("x", [0], []) + fill("z", [0], []), FC + node("Add", "y z", "s"), ["x", "z"], []),
+        (fill("d", [1]), node("Scale", "d", "x") + FC + node("Add", "y z", "s"), ["d", "z"], []),
+        (fill("x", [1, 2]) + fill("z", [1, 2]), FC + node("FC", "z w b", "s"), ["x", "z"], []),
+        (fill("x", [1]) + fill("gate", [1], [0]), FC + node("Mul", "gate y", "s"), ["x"], []),
+        (fill("k", [], [255]), node("Div", "d k", "x") + FC, ["d"], ["k"]),
+        (fill("anchor", [2], [1, 2]), FC + node("Propose", "y anchor", "s"), ["x"], ["anchor"]),
+    ],
+)
+def test_inputs_are_told_from_constants(fills, ops, inputs, computed, tmp_path):
+    model, _ = load(tmp_path, WEIGHTS + fills, ops)
+    assert (model.inputs, [p.name for p in model.params(tags="COMPUTED")]) == (inputs, computed)
+
+
+def test_a_wrong_guess_can_be_corrected(tmp_path):
+    files = WEIGHTS + fill("z", [1, 2], [3, 4]), FC + node("Add", "y z", "s")
+    assert load(tmp_path, *files)[0].inputs == ["x"]
+    assert load(tmp_path, *files, input_shapes={"z": (None, 2)})[0].inputs == ["x", "z"]

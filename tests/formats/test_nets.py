@@ -214,3 +214,14 @@ def test_version_1_still_opens(suffix):
     with np.load(folder / "expected.npz") as stored:
         got = ws.run(model.net, images(1), "distance")["distance"]
         np.testing.assert_allclose(got, stored["distance"], 1e-5)
+
+
+def test_caffe2_runs_a_net_that_overwrites_blobs_where_it_would_not(caffe2, tmp_path):
+    model = pr.ModelHelper("m")
+    y = layers.fc(model, model.input("x", (None, 2)), "y", 3)
+    for kind in ("Gelu", "Relu", "Softmax", "Transpose"):
+        model.net.add(kind, y, y)
+    ws, x = pr.Workspace(model), np.eye(2, dtype="f")
+    paths = pr.save_nets(tmp_path, model, ws, outputs=y)
+    (got,) = caffe2(predict_in_caffe2, *[path.read_bytes() for path in paths], [x])
+    np.testing.assert_allclose(got, ws.run(model.net, {"x": x}, y)[y], 1e-5)

@@ -168,3 +168,16 @@ def test_attention_matches_torch_with_free_lengths(torch):
     got = ws.run(model.net, feeds, [y, slope])
     expected = torch(attend_in_torch, {n: ws[n] for n in ws}, *feeds.values())
     np.testing.assert_allclose([got[y], got[slope]], expected, 1e-4, 1e-5)
+
+
+def test_padding_and_float16_masks_give_no_nan():
+    model = pr.ModelHelper("m")
+    x, lengths = model.input("x", (None, 3, 2), "float16"), model.input("n", (None,), "int32")
+    y, _ = layers.unroll(model, x, "r", 2, lengths=lengths, bidirectional=True)
+    y = layers.multi_head_attention(
+        model, y, "a", 2, mask=model.input("mask", (None, 3)), causal=True
+    )
+    feeds = {x: [[[1, 2], [np.nan] * 2, [np.inf] * 2]], lengths: [1], "mask": [[1, 0, 0]]}
+    fetch = [y, *model.add_gradients(y).values()]
+    results = pr.Workspace(model).run(model.net, feeds, fetch)
+    assert all(np.isfinite(value).all() for value in results.values())

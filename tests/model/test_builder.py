@@ -223,3 +223,65 @@ def test_untying_a_half_parameter_gives_it_its_own_master():
     assert master == "right/fc1_w_fp32" and (ws[master] == np.float32(0.1)).all()
     fresh = pr.Workspace(model)
     np.testing.assert_array_equal(fresh[master], fresh["left/fc1_w_fp32"])
+
+
+def test_an_activation_of_another_model_is_refused_not_taken_by_name():
+    first = siamese()
+    second = siamese(registry=first.registry)
+    theirs = first.net.Relu("left/fc2")
+    second.net.Relu("right/fc2")
+    for mistake in (
+        lambda: second.net.Tanh(theirs),
+        lambda: layers.fc(second, theirs, "more", 2),
+        lambda: pr.optim.SGD().minimize(second, theirs),
+    ):
+        with pytest.raises(pr.ParamregError, match="not activations"):
+            mistake()
+    assert second.net.Tanh(first.params()[0].blob).shape == (5, 6)
+
+
+def test_an_explicit_initializer_counts_even_if_the_default_was_read():
+    model = pr.ModelHelper("m")
+    ws = pr.Workspace(model)
+    for name in ("read", "set"):
+        assert ws[model.create_param(name, ())] == 0
+    ws["set"] = 1
+    for name in ("read", "set"):
+        model.create_param(name, (), init.Constant(7))
+    assert dict(ws) == {"read": 7, "set": 1}
+
+
+def test_a_clone_keeps_clear_of_other_names_and_cuts_where_its_outputs_read():
+    net = pr.Net("n")
+    net.Add(["c/y", net.Scale("c/y", "y", scale=2)], "z")
+    net.Relu("y", "y")
+    clone, (z,) = net.clone_partial("c", [], "z")
+    assert pr.Workspace().run(clone, {"c/y": 1.0}, z)[z] == 3
+    clone, (z,) = net.clone_partial("c", "y", "z")
+    assert pr.Workspace().run(clone, {"c/y": 1.0, "y": 5.0}, z)[z] == 6
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda m, ws: ws.run(m.net, [np.ones(2)]),
+        lambda m, ws: ws.run(m),
+        lambda m, ws: m.net.FC("left/image", "left/fc1_w", "left/fc1_b"),
+        lambda m, ws: ws.reinitialize("left/fc1_w", init.Xavier),
+        lambda m, ws: ws.scope(None),
+        lambda m, ws: ws.rows("left/fc1_w", slice(0, 2, 0)),
+        lambda m, ws: m.params(scope=3),
+        lambda m, ws: m.untie([]),
+        lambda m, ws: pr.optim.SGD().minimize("loss", m),
+        lambda m, ws: pr.optim.SGD([0.1]),
+        lambda m, ws: pr.optim.CosineDecay(pr.optim.Warmup(0.1, 2), 5),
+        lambda m, ws: pr.save_checkpoint(None, ws),
+        lambda m, ws: pr.save_nets(None, m, outputs="loss"),
+        lambda m, ws: pr.load_nets(b"bytes"),
+        lambda m, ws: pr.visit.ema(ws, ws, "x"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_our_error(mistake):
+    model = siamese()
+    with pytest.raises(pr.ParamregError):
+        mistake(model, pr.Workspace(model))

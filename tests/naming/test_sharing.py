@@ -31,6 +31,7 @@ def where(rules, *names):
             ["cell/w", "cell_w", "step_size"],
         ),
         ({"step_*": "step_0"}, ["step_3/w", "step_0/w"], ["step_0/w", "step_0/w"]),
+        ({"*": "s"}, ["a/w", "fc_w", "w"], ["s/w", "s_w", "w"]),
         ({"*/emb": "emb"}, ["a/emb/w", "b/emb"], ["emb/w", "emb"]),
         ({"t0": "t0", "t1/": "/t0"}, ["t0/w", "t1/w"], ["t0/w", "t0/w"]),
     ],

@@ -231,3 +231,62 @@ def test_state_is_made_on_first_use_and_reset_with_its_parameter():
     assert ws.nbytes == 3 * 53 * 4 + 4 * 8
     ws.reinitialize(model.params())
     assert_same(values(ws), values(pr.Workspace(model)))
+
+
+def test_a_float16_parameter_gets_a_master_that_starts_from_its_value():
+    model = pr.ModelHelper("m")
+    w = model.create_param("w", (1,), dtype="float16")
+    ws = pr.Workspace(model)
+    ws[w] = [1]
+    train = optim.SGD(1e-4).minimize(model, w)
+    for _ in range(100):
+        ws.run(train)
+    assert ws[w] == np.float16(0.99)
+
+
+def test_many_uses_of_a_float16_row_do_not_overflow():
+    model = pr.ModelHelper("m")
+    ids, half = model.input("ids", (None,), "int32"), init.Half(init.Constant(1))
+    train = optim.SGD(1e-4).minimize(
+        model, layers.embedding(model, ids, "e", 2, 1, weight_init=half)
+    )
+    ws = pr.Workspace(model)
+    ws.run(train, {ids: np.zeros(70_000, "i")})
+    np.testing.assert_allclose(ws["e_w"], [[-6], [1]], 1e-3)
+
+
+@pytest.mark.parametrize("ends_frozen", [False, True])
+def test_freezing_does_not_depend_on_earlier_gradients(ends_frozen):
+    results = []
+    for earlier in (False, True):
+        model = siamese(norm=True)
+        if earlier:
+            (model.unfreeze if ends_frozen else model.freeze)(model.params(match="*/bn*"))
+            model.add_gradients("loss")
+        (model.freeze if ends_frozen else model.unfreeze)(model.params(match="*/bn*"))
+        ws = pr.Workspace(model)
+        ws.run(optim.SGD(0.1).minimize(model, "loss"), images())
+        results.append(dict(ws))
+    assert_same(*results)
+
+
+def test_a_branch_that_the_loss_does_not_need_is_not_fed():
+    model = siamese()
+    layers.batch_norm(model, model.input("other", (None, 2)), "bn")
+    model.add_gradients("loss", wrt="left/image")
+    ws = pr.Workspace(model)
+    ws.run(optim.SGD(0.1).minimize(model, "loss"), images())
+    assert not ws["bn_rm"].any()
+
+
+def test_evaluating_does_not_change_training_and_reinitializing_restarts_it():
+    model = siamese(dropout=0.5)
+    train = optim.SGD(optim.LinearDecay(0.1, 2)).minimize(model, "loss")
+    plain, evaluated = pr.Workspace(model), pr.Workspace(model)
+    for _ in range(2):
+        evaluated.run(model.predict_net("loss"), images(), "loss")
+        for ws in (plain, evaluated):
+            ws.run(train, images())
+    assert_same(values(plain), values(evaluated))
+    plain.reinitialize(model.params())
+    assert plain["sgd/iteration"] == 0

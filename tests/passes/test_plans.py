@@ -45,11 +45,11 @@ def test_rewrites_change_only_rounding(seed):
 def extra_memory(depth, width, batch, optimizer=None, **options):
     """The most that a second run allocates."""
     model = pr.ModelHelper("deep")
-    x = model.input("x", (None, width))
+    x = layers.embedding(model, model.input("x", (None,), "int32"), "table", 9, width)
     for i in range(depth):
         x = model.net.Relu(layers.fc(model, x, f"fc{i}", width))
     net = optimizer.minimize(model, model.net.SumElements(x)) if optimizer else model.net
-    ws, feeds = pr.Workspace(model, **options), {"x": np.ones((batch, width), "f")}
+    ws, feeds = pr.Workspace(model, **options), {"x": np.ones(batch, "i")}
     ws.run(net, feeds, x)
     tracemalloc.start()
     ws.run(net, feeds, x)

@@ -110,7 +110,7 @@ def test_unroll_is_limited_by_its_input(load):
 
 def test_limits_can_be_changed(load):
     ten = START + "- {repeat: 10, steps: [Relu]}"
-    assert len(load(ten, max_operators=10).net) == 10
+    assert len(load(ten, max_operators=10).net.ops) == 10
     with pytest.raises(pr.FormatError, match="max_operators"):
         load(ten, max_operators=9)
     deep = START + "- " + "[" * 40 + "Relu" + "]" * 40

@@ -167,7 +167,7 @@ def test_layer_sizes_are_those_of_the_layers(kind):
     else:
         state = [model.input("x", (1, 4))] * (2 if kind == "lstm_cell" else 1)
         getattr(layers, kind)(model, "x", "cell", state, 4)
-    assert len(model.net) == steps.LAYER_SIZES[kind]
+    assert len(model.net.draft.ops) == steps.LAYER_SIZES[kind]
 
 
 def test_pyyaml_is_imported_on_first_use():
