@@ -38,4 +38,5 @@ $(BIN)/python:
 # Each target installs only the extra that it needs.
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m compileall -q paramreg
 	@touch $@

@@ -1,6 +1,7 @@
 """Runs each workload on paramreg and its peers, each in a fresh process, and prints one table."""
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -82,6 +83,7 @@ class Bench:
         return [f"{name}, ten times the size", *cells, ""]
 
     def imported(self, name):
+        compileall.compile_dir(ROOT / "paramreg", quiet=1)  # As installing does.
         (result,) = self.best([sys.executable, "-c", IMPORT])
         return [name, shown(name, result[0]), "", ""]
 

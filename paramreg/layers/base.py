@@ -22,8 +22,9 @@ class Layer:
         if not isinstance(model, ModelHelper):
             raise ParamregError(f"A layer takes the model first, not a {type(model).__name__}.")
         self.model, self.net, self.name, self._reuse = model, model.net, full_name(name), reuse
-        self.x = BlobReference(name_in(self.net, x))
-        self._shape, dtype = self.net.draft.type_of(self.x)
+        source = name_in(self.net, x)
+        self.x = x if isinstance(x, BlobReference) else BlobReference(source)
+        self._shape, dtype = self.net.draft.type_of(source)
         #: The dtype that the layer computes in.
         self.dtype: DType = dtype if dtype is not None and is_float(dtype) else FLOAT32
         self._transaction = transaction(model)
@@ -102,9 +103,9 @@ class Layer:
         )
 
     def computing(self, blob: BlobReference) -> BlobReference:
-        """`blob` in the dtype that the layer computes in."""
-        dtype = self.net.draft.type_of(blob).dtype
-        if dtype is None or dtype == self.dtype:
+        """A parameter in the dtype that the layer computes in."""
+        dtype = self.model.registry.blobs[blob].dtype
+        if dtype == self.dtype:
             return blob
         is_half = (dtype, self.dtype) == (FLOAT16, FLOAT32)
         converted: BlobReference = (

@@ -128,9 +128,11 @@ def full_name(blob: object) -> str:
 
 def name_in(net: "Net", blob: object) -> str:
     """The full name of an input of an operator of `net`."""
-    if isinstance(blob, BlobReference) and blob.net is not net:
+    if not isinstance(blob, BlobReference):
+        return full_name(blob)
+    if blob.net is not net and blob.net is not None:
         refuse_foreign(net, blob)
-    return full_name(blob)
+    return blob.alias or str.__str__(blob)
 
 
 def refuse_foreign(net: "Net", blob: object) -> None:

@@ -47,6 +47,9 @@ class Net:
         """The operators in order, each with its `type`, `inputs`, `outputs` and `args`."""
         return self.draft.graph().ops
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"draft": self.draft}
+
     def __repr__(self) -> str:
         return f"<Net {self.name!r} of {len(self.ops)} operators>"
 
@@ -58,7 +61,8 @@ class Net:
             hint = "" if kind[0] == "_" else did_you_mean(kind, [*OPERATORS, *dir(self)])
             raise AttributeError(f"A net has no attribute {kind!r}.{hint}")
         lookup(kind)
-        return functools.partial(self.add, kind)
+        method = vars(self)[kind] = functools.partial(self.add, kind)
+        return method
 
     def add(
         self,

@@ -55,6 +55,7 @@ class RuleSet:
         self.seen: list[str] = []
         self._exact = {(scope + rule.source).rstrip("/"): rule for rule in self.rules}
         self._patterns: dict[int, list[Rule]] = {}  # By their depth.
+        self._globbed: dict[tuple[str, bool], list[Rule]] = {}
         for rule in self.rules:
             if not _GLOB_MARKS.isdisjoint(rule.source):
                 self._patterns.setdefault((scope + rule.source).count("/"), []).append(rule)
@@ -66,7 +67,10 @@ class RuleSet:
         found = [self._exact[path]] if path in self._exact else []
         patterns = self._patterns.get(path.count("/"))
         if patterns:
-            found += [rule for rule in patterns if rule.globs(path, is_parameter)]
+            key = (path, is_parameter)  # Every parameter of a scope asks for that scope again.
+            if key not in self._globbed:
+                self._globbed[key] = [rule for rule in patterns if rule.globs(*key)]
+            found += self._globbed[key]
         return found
 
     def complaints(self) -> Iterator[str]:

@@ -134,8 +134,11 @@ class Operator:
 
     def complete_outputs(self, inputs: Sequence[str], named: Sequence[str]) -> list[str | None]:
         """`named` plus the outputs that a node needs besides. `None` asks for a fresh name."""
-        needed = sum(slot.mark in ("", "+", "~") for slot in self.signature()[1])
-        return [*named, *[None] * (needed - len(named))]
+        return [*named, *[None] * (self._needed_outputs - len(named))]
+
+    @functools.cached_property
+    def _needed_outputs(self) -> int:
+        return sum(slot.mark in ("", "+", "~") for slot in self.signature()[1])
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

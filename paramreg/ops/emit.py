@@ -104,6 +104,8 @@ class Backward(Emitter):
         self.needs: Sequence[bool] = ()
         #: Emitted blobs that are known to be one axis of int64 ids.
         self.flat: set[str] = set()
+        #: Per table of unknown shape, the emitted blob of the shape of its rows.
+        self.rows_shapes: dict[str, str] = {}
 
     def grad(self, position: int = 0) -> str:
         """An output's gradient, as zeros if it has none."""

@@ -29,8 +29,12 @@ class Recipe(NamedTuple):
         """The operators for the parameter `name`, with random ones tied to their streams."""
         ops = []
         for index, op in enumerate(self.ops):
-            inputs = tuple([_local(name, blob) for blob in op.inputs])
-            outputs = tuple([_local(name, blob) for blob in op.outputs])
+            inputs = op.inputs and tuple([_local(name, blob) for blob in op.inputs])
+            outputs = (
+                (name,)
+                if op.outputs == (RESULT,)
+                else tuple([_local(name, blob) for blob in op.outputs])
+            )
             op = Op(op.type, inputs, outputs, op.args, None, False, op.seed, op.rest)
             ops.append(with_stream(op, seed, stream_name, index))
         return ops

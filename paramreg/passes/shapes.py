@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph import UNKNOWN, Op, TensorType, Versions
 from paramreg.ops import OPERATORS, Operator, bind
@@ -55,9 +57,13 @@ def _infer(op: Op, operator: Operator, inputs: Sequence[TensorType]) -> tuple[Te
             told = in_operator(op, cause)
             lines = [f"\n  {name}: {kind}" for name, kind in zip(op.inputs[:8], inputs)]
             raise type(told)(str(told) + "".join(lines)) from None
-        listed = [result] if isinstance(result, Tensor | TensorType) else result
+        is_one = isinstance(result, tuple) and len(result) == 2 and not isinstance(result[1], tuple)
+        listed = [result] if is_one else result
         outputs = [
-            TensorType(None if shape is None else tuple(shape), dtype) for shape, dtype in listed
+            TensorType(
+                None if shape is None else tuple(shape), None if dtype is None else np.dtype(dtype)
+            )
+            for shape, dtype in listed
         ]
     missing = len(op.outputs) - len(outputs)
     return (*outputs[: len(op.outputs)], *[UNKNOWN] * missing)

@@ -46,10 +46,18 @@ def flattened(g: Backward, blob: str, gradient: GradientSlice) -> GradientSlice:
         if table is not None and all(table[1:]):
             values = g.Reshape([values], shape=(-1, *table[1:]))
         else:
-            values = g.ResizeLike([values, g.Gather([blob, indices])])
+            values = g.Reshape([values, _rows_shape(g, blob)])
     if dtype is None or dtype != INT64:
         indices = g.Cast([indices], to=dtype_code(INT64))
     return GradientSlice(indices, values)
+
+
+def _rows_shape(g: Backward, table: str) -> str:
+    """The blob of the shape of any number of a table's rows, made once."""
+    if table not in g.rows_shapes:
+        row = g.Slice([g.Shape([table])], starts=(1,), ends=(-1,))
+        g.rows_shapes[table] = g.Concat([g.ConstantFill([], shape=(1,), value=-1), row], axis=0)
+    return g.rows_shapes[table]
 
 
 def _joined(g: Backward, blob: str, slices: Sequence[GradientSlice]) -> GradientSlice:

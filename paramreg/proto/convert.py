@@ -14,6 +14,7 @@ from paramreg.proto import schema
 MAX_NESTING = 32
 _OP_FIELDS = frozenset({"input", "output", "type", "arg", "is_gradient_op"})
 _NET_FIELDS = frozenset({"name", "op", "arg", "external_input", "external_output"})
+_ONLY_INTS = {int}
 _BULK = 64  # Lists longer than this become arrays.
 _PACKED_FLOATS = bytes([5 << 3 | 2])  # The tag of `Argument.floats`, as a run of bytes.
 
@@ -37,6 +38,7 @@ def append_ops(field: Any, ops: Iterable[Op]) -> None:
     """Add operators to a repeated `OperatorDef` field."""
     # Most operators differ from an earlier one only in their blobs, so the rest is encoded once.
     encoded: dict[tuple[str, int, bool, bytes], bytes] = {}
+    seen = set()
     ops = tuple(ops)  # Keeps every `args` alive, so that its id stays its own.
     add = field.add
     for op in ops:
@@ -45,8 +47,9 @@ def append_ops(field: Any, ops: Iterable[Op]) -> None:
         message = add()
         if common is None:
             _write_common(message, op)
-            if not any(isinstance(value, np.ndarray) for value in op.args.values()):
+            if key in seen:
                 encoded[key] = message.SerializeToString()
+            seen.add(key)
         else:
             message.MergeFromString(common)
         if op.inputs:
@@ -63,7 +66,12 @@ def _write_common(message: Any, op: Op) -> None:
     if op.is_gradient:
         message.is_gradient_op = True
     for name, value in op.args.items():
-        write_argument(message.arg.add(), name, value)
+        if type(value) is tuple and set(map(type, value)) == _ONLY_INTS:  # Most are shapes.
+            arg = message.arg.add()
+            arg.name = name
+            arg.ints.extend(value)
+        else:
+            write_argument(message.arg.add(), name, value)
 
 
 def write_argument(arg: Any, name: str, value: Any) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
+from paramreg.runtime.allocator import keep_freed_memory
 
 
 class _Lease:
@@ -110,6 +111,7 @@ class Store:
     """Cells by name, and whether a run was interrupted amid changing them."""
 
     def __init__(self) -> None:
+        keep_freed_memory()
         self.cells: dict[str, Cell] = {}
         self.torn = False
         #: How many runs have drawn random numbers.

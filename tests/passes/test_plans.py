@@ -7,7 +7,7 @@ import pytest
 
 import paramreg as pr
 from paramreg import layers, optim
-from tests.support.models import assert_same, random_model, values
+from tests.support.models import assert_same, images, random_model, siamese, values
 
 OPTIMIZERS = [optim.SGD(0.05, 0.9, weight_decay=0.1), optim.Adam(0.01), optim.Adagrad(0.05)]
 
@@ -68,3 +68,43 @@ def test_activations_die_after_their_last_use():
     activation = 2048 * 64 * 4
     assert extra_memory(20, 64, 2048) < 2.5 * activation
     assert extra_memory(20, 64, 2048, plan_memory=False) > 20 * activation
+
+
+def kinds_run(ws):
+    """The operators of the plans that a workspace has compiled."""
+    calls = [call for calls in ws._calls.values() for call in calls.values()]
+    return [s.node.op.type for c in calls for _, steps in c.plan._by_ranks.values() for s in steps]
+
+
+def test_stacking_leaves_one_product_per_shared_weight_and_direction():
+    model = siamese()
+    train = optim.SGD(0.1).minimize(model, "loss")
+    for rewrite, forward, backward in ((False, 4, 4), (True, 2, 3)):
+        ws = pr.Workspace(model, rewrite=rewrite)
+        ws.run(train, images())
+        assert [kinds_run(ws).count(kind) for kind in ("FC", "FCGradient")] == [forward, backward]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_fusing_batch_norm_changes_only_rounding(seed):
+    rng, model = np.random.default_rng(seed), pr.ModelHelper("m")
+    shape = (1 + 8 * (seed % 3 == 0), 4, *[[5, 96][seed % 2]] * 2)  # Large ones use numba.
+    blobs = [model.input("x", (None, *shape[1:]))]
+    for i in range(6):
+        y = blobs[-1] if rng.random() < 0.3 else layers.conv(model, blobs[-1], f"c{i}", 4, 1)
+        blobs += [y, layers.batch_norm(model, y, f"bn{i}", is_test=True)]
+        if rng.random() < 0.6:
+            pair = [blobs[-1], blobs[rng.integers(len(blobs))]]
+            blobs.append(model.net.add(rng.choice(["Add", "Sum"]), pair[:: rng.choice([1, -1])]))
+        if rng.random() < 0.6:
+            blobs.append(model.net.Relu(blobs[-1]))
+    fetch = [blobs[-1], *rng.choice(blobs, seed % 4)]
+    feeds, results = {"x": rng.normal(size=shape).astype("f")}, []
+    for rewrite in (False, True):
+        ws = pr.Workspace(model, rewrite=rewrite)
+        for info in model.params(match="bn*"):
+            ws[info.name] = np.random.default_rng(info.param_id).uniform(0.5, 1, 4)
+        results.append(ws.run(model.net, feeds, fetch))
+    assert "SpatialBN" not in kinds_run(ws)
+    for name in fetch:
+        np.testing.assert_allclose(results[1][name], results[0][name], 1e-4, 1e-4)
