@@ -9,7 +9,8 @@ import numpy as np
 from paramreg.graph import Array
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.elementwise import SameDtype, Term, Unary, blocks, masked, unary
+from paramreg.ops.dtypes import KeepsDtype
+from paramreg.ops.elementwise import Term, Unary, blocks, masked, unary
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.erf import erf
 from paramreg.ops.rectifiers import relu
@@ -123,7 +124,7 @@ class Swish(Unary):
 
 
 @register_op
-class Glu(SameDtype):
+class Glu(KeepsDtype):
     """The first half of X along the axis `dim`, times the sigmoid of the second half."""
 
     dim: int = -1
@@ -195,3 +196,20 @@ class Softplus(Unary):
 
     def bend(self, y: Term) -> Term:
         return (-y).Exp()
+
+
+@unary("X Y dY")
+class Mish(Unary):
+    """X · tanh(softplus(X))."""
+
+    def forward(self, x: Array) -> Any:
+        return x * np.tanh(np.logaddexp(x, 0))
+
+    def slope(self, x: Array) -> Any:
+        soft = np.logaddexp(x, 0)
+        gate = np.tanh(soft)
+        return gate - x * (1 - gate * gate) * np.expm1(-soft)
+
+    def bend(self, x: Term) -> Term:
+        gate, rate = x.Softplus().Tanh(), x.Sigmoid()
+        return (1 - gate * gate) * rate * (2 + x * (1 - rate - 2 * gate * rate))

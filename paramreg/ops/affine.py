@@ -7,10 +7,11 @@ from paramreg.errors import ParamregError
 from paramreg.graph import Array
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.linear import as_matrix
 from paramreg.ops.shapes import Tensor, canonical_axis, count, require_float, require_rank, same_dim
-from paramreg.ops.standardize import KeepsDtype, PerChannel, sum_over, widened
+from paramreg.ops.standardize import PerChannel, sum_over, widened
 
 
 @register_op

@@ -11,12 +11,13 @@ from paramreg.graph import Array
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.broadcasting import Binary, sum_to
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.elementwise import SameDtype, Unary, masked, nonzero, require_numbers, unary
+from paramreg.ops.dtypes import KeepsDtype
+from paramreg.ops.elementwise import Unary, masked, nonzero, unary
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.shapes import Tensor, require_float, same_shape
+from paramreg.ops.shapes import Tensor, require_float, require_numbers, same_shape
 
 
-class _Arithmetic(Binary, SameDtype):
+class _Arithmetic(Binary, KeepsDtype):
     function: ClassVar[Any]
 
     def infer(self, a: Tensor, b: Tensor) -> Tensor:
@@ -187,7 +188,7 @@ class DivGradient(_ArithmeticGradient):
 
 
 @register_op
-class Pow(Binary, SameDtype):
+class Pow(Binary, KeepsDtype):
     """A to the power of `exponent`, or of B."""
 
     inputs = "A B?"

@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops.bags import averaged, check_lengths, require_integer_vector, scaled
+from paramreg.ops.bags import averaged, check_lengths, scaled
 from paramreg.ops.base import register_op
-from paramreg.ops.casts import KeepsDType
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.lookups import check_ids, take
 from paramreg.ops.segments import as_rows
-from paramreg.ops.shapes import Tensor, require_float, same_dim
+from paramreg.ops.shapes import Tensor, require_float, require_integer_vector, same_dim
 
 
 def _spread_type(dy: Tensor, lengths: Tensor, *entries: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def _spread_type(dy: Tensor, lengths: Tensor, *entries: Tensor) -> Tensor:
     return Tensor((total, *dy.shape[1:]), require_float(dy))
 
 
-class _Spreading(KeepsDType):
+class _Spreading(KeepsDtype):
     """Repeats each bag's gradient for its entries. A third input tells only how many there are."""
 
     inputs = "dY lengths:index entries?"
@@ -73,7 +73,7 @@ class SparseLengthsIndicesInGradientMeanGradient(LengthsMeanGradient):
 
 
 @register_op
-class LengthsWeightedSumGradient(KeepsDType):
+class LengthsWeightedSumGradient(KeepsDtype):
     """The gradient of LengthsWeightedSum for its data."""
 
     inputs = "weights dY lengths:index"
@@ -94,7 +94,7 @@ class SparseLengthsIndicesInGradientWeightedSumGradient(LengthsWeightedSumGradie
 
 
 @register_op
-class LengthsWeightedSumWithMainInputGradient(KeepsDType):
+class LengthsWeightedSumWithMainInputGradient(KeepsDtype):
     """The gradients of LengthsWeightedSum for its data and its weights."""
 
     inputs = "weights dY lengths:index data"

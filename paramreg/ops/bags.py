@@ -18,16 +18,10 @@ from paramreg.ops.shapes import (
     Tensor,
     require,
     require_float,
-    require_integer,
+    require_integer_vector,
     require_rank,
     same_dim,
 )
-
-
-def require_integer_vector(tensor: Tensor, label: str) -> None:
-    """Demand one axis of integers."""
-    require_rank(tensor, label, 1)
-    require_integer(tensor, label)
 
 
 def check_lengths(lengths: Array, total: int | None = None) -> Array:

@@ -9,18 +9,12 @@ from paramreg.graph.types import FLOAT16, FLOAT32, STRING, as_dtype, is_float
 from paramreg.ops.arguments import DTypeCode, dtype_code
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import Tensor, require
 
 
-class KeepsDType(Operator):
-    """An operator whose first output has the dtype of its first input."""
-
-    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
-        return dtypes[:1]
-
-
-class _Unchanged(KeepsDType):
+class _Unchanged(KeepsDtype):
     """Returns its input itself, which is safe because nothing writes to a shared array."""
 
     def run(self, x: Array, *_: Array) -> Array:

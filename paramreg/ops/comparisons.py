@@ -10,9 +10,17 @@ from paramreg.graph.types import BOOL
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.broadcasting import Binary
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.elementwise import define, require_numbers
+from paramreg.ops.elementwise import define
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.shapes import Tensor, require, require_rank, same_dim, same_dtype, same_shape
+from paramreg.ops.shapes import (
+    Tensor,
+    require,
+    require_numbers,
+    require_rank,
+    same_dim,
+    same_dtype,
+    same_shape,
+)
 
 
 def _require_bool(tensor: Tensor, label: str) -> None:

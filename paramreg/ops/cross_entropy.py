@@ -10,6 +10,7 @@ from paramreg.graph import Array, Dim
 from paramreg.graph.types import is_float
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.linear import as_matrix
 from paramreg.ops.shapes import (
@@ -22,7 +23,7 @@ from paramreg.ops.shapes import (
     same_dim,
     same_shape,
 )
-from paramreg.ops.standardize import KeepsDtype, sum_over, widened
+from paramreg.ops.standardize import sum_over, widened
 
 #: Probabilities count as at least this, so that their logarithms are finite.
 LEAST_PROBABILITY = 1e-20

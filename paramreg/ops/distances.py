@@ -8,10 +8,11 @@ import numpy as np
 from paramreg.graph import Array
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.linear import as_matrix
 from paramreg.ops.shapes import Tensor, require_float, same_shape
-from paramreg.ops.standardize import KeepsDtype, widened
+from paramreg.ops.standardize import widened
 
 #: CosineSimilarity takes squared norms to be at least this.
 _LEAST_SQUARE = 1e-12

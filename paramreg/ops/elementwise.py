@@ -6,12 +6,17 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from paramreg.graph import Array, DType
-from paramreg.graph.types import is_float
+from paramreg.graph import Array
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.shapes import Tensor, require, require_float, same_dtype, same_shape
+from paramreg.ops.shapes import (
+    Tensor,
+    require_float,
+    require_numbers,
+    same_shape,
+)
 
 #: Elements per block: a few float32 blocks fit in a core's cache.
 BLOCK = 1 << 15
@@ -33,13 +38,6 @@ def blocks(*arrays: Array) -> Iterator[Sequence[Array]]:
 def masked(values: Array, mask: Any) -> Any:
     """`values` where `mask` holds, and zero elsewhere, even in place of infinity or NaN."""
     return (values.view(_BITS[values.itemsize]) * mask).view(values.dtype)
-
-
-def require_numbers(*tensors: Tensor) -> DType:
-    """The one integer or floating-point dtype of all `tensors`."""
-    dtype = same_dtype(*tensors)
-    require(dtype.kind in "iu" or is_float(dtype), f"needs numbers, not {dtype}; add a Cast")
-    return dtype
 
 
 def nonzero(g: Backward, blob: str) -> str:
@@ -103,14 +101,7 @@ class Term:
     __rmul__ = __mul__
 
 
-class SameDtype(Operator):
-    """An operator whose first output has the dtype of its first input."""
-
-    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
-        return dtypes[:1]
-
-
-class Unary(SameDtype):
+class Unary(KeepsDtype):
     """A function of each element. Its methods get arrays of at least one axis.
 
     Its slope is a function of one blob, the *point*: X if the gradient operator reads X, else Y.

@@ -22,7 +22,12 @@ from paramreg.ops.arguments import DTypeCode, Ints
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
-from paramreg.ops.shapes import Tensor, require, require_integer, require_rank, same_dtype
+from paramreg.ops.shapes import (
+    Tensor,
+    require,
+    require_integer_vector,
+    same_dtype,
+)
 
 
 class Fill(Operator):
@@ -50,8 +55,7 @@ class Fill(Operator):
             return Tensor(self.shape, self.result_dtype())
         shape = inputs[0].shape
         if self.input_as_shape:
-            require_rank(inputs[0], "a shape", 1)
-            require_integer(inputs[0], "a shape")
+            require_integer_vector(inputs[0], "a shape")
             if shape[0] is None:
                 return TensorType(None, self.result_dtype())
             require(shape[0] <= 32, "a shape has at most 32 axes")

@@ -10,13 +10,14 @@ from paramreg.graph import Array
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.cross_entropy import needs_float
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
     require_float,
     same_shape,
 )
-from paramreg.ops.standardize import KeepsDtype, widened
+from paramreg.ops.standardize import widened
 
 
 def _softplus(x: Array, linear: Any = 0) -> Any:

@@ -11,7 +11,7 @@ from paramreg.graph.types import FLOAT32, INT64, require_memory
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.casts import KeepsDType
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
@@ -19,6 +19,7 @@ from paramreg.ops.shapes import (
     count,
     require,
     require_integer,
+    require_integer_vector,
     require_rank,
     same_dim,
 )
@@ -47,7 +48,7 @@ def take(table: Array, ids: Array, axis: int = 0) -> Any:
     return table[index]
 
 
-class _Gathering(KeepsDType):
+class _Gathering(KeepsDtype):
     inputs = "data:table indices:index"
     checks_values = True
     axis: int = 0
@@ -134,7 +135,7 @@ class BatchGather(_Gathering):
 
 
 @register_op
-class BatchPermutation(KeepsDType):
+class BatchPermutation(KeepsDtype):
     """The rows of X in the order that `indices` lists."""
 
     inputs = "X indices:index"
@@ -181,8 +182,7 @@ class BatchPermutationGradient(Operator):
 
 def _permuted(x: Tensor, ids: Tensor) -> Tensor:
     require(x.rank, "needs rows to reorder, not a scalar")
-    require_rank(ids, "indices", 1)
-    require_integer(ids, "indices")
+    require_integer_vector(ids, "indices")
     rows = same_dim("the numbers of rows and of indices", x.shape[0], ids.shape[0])
     return Tensor((rows, *x.shape[1:]), x.dtype)
 
@@ -196,8 +196,7 @@ class OneHot(Operator):
     checks_values = True
 
     def infer(self, ids: Tensor, size: Tensor) -> Tensor:
-        require_rank(ids, "indices", 1)
-        require_integer(ids, "indices")
+        require_integer_vector(ids, "indices")
         require_integer(size, "index_size")
         require(count(size.shape) in (1, None), "index_size must hold one number")
         return Tensor((ids.shape[0], None), FLOAT32)
@@ -220,7 +219,7 @@ class OneHot(Operator):
 
 
 @register_op
-class ReversePackedSegs(KeepsDType):
+class ReversePackedSegs(KeepsDtype):
     """Padded sequences of shape (time, batch, features), each reversed up to its length."""
 
     inputs = "data lengths:index"
@@ -228,8 +227,7 @@ class ReversePackedSegs(KeepsDType):
 
     def infer(self, data: Tensor, lengths: Tensor) -> Tensor:
         require_rank(data, "data", 3)
-        require_rank(lengths, "lengths", 1)
-        require_integer(lengths, "lengths")
+        require_integer_vector(lengths, "lengths")
         batch = same_dim("the batch sizes of data and lengths", data.shape[1], lengths.shape[0])
         return Tensor((data.shape[0], batch, data.shape[2]), data.dtype)
 

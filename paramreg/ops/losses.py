@@ -11,6 +11,7 @@ from paramreg.graph.types import FLOAT32
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.cross_entropy import label_places, labelled_rows
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
@@ -20,7 +21,6 @@ from paramreg.ops.shapes import (
     same_dim,
 )
 from paramreg.ops.standardize import (
-    KeepsDtype,
     widened,
 )
 

@@ -10,6 +10,7 @@ from paramreg.graph import Array
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.linear import as_matrix
 from paramreg.ops.shapes import (
@@ -22,7 +23,6 @@ from paramreg.ops.shapes import (
     same_shape,
 )
 from paramreg.ops.standardize import (
-    KeepsDtype,
     PerChannel,
     center,
     refuse_gradient_of_statistics,

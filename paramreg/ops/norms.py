@@ -8,13 +8,14 @@ import numpy as np
 from paramreg.graph import Array
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
     canonical_axis,
     require_float,
 )
-from paramreg.ops.standardize import KeepsDtype, divisor, sum_over, widened
+from paramreg.ops.standardize import divisor, sum_over, widened
 
 #: Normalize divides by at least this.
 _LEAST_NORM = 1e-12

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from paramreg.errors import ParamregError
-from paramreg.graph import Array, DType, Shape
+from paramreg.graph import Array, Shape
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.geometry import Axis, Sliding, register_ranks
 from paramreg.ops.shapes import Tensor, require, require_float, same_shape
@@ -79,7 +80,7 @@ def _ordered_like(x: Array, model: Array) -> Array:
     return copy
 
 
-class _Pool(Sliding):
+class _Pool(Sliding, KeepsDtype):
     global_pooling: bool = False
 
     def setup(self) -> None:
@@ -115,9 +116,6 @@ class _Pool(Sliding):
             for i, size in enumerate(sizes)
         ]
         return Tensor(self.join(batch, channels, pooled), require_float(x))
-
-    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
-        return dtypes[:1]
 
 
 class _Forward(_Pool):

@@ -1,112 +1,20 @@
-"""Random fills.
-
-Our own stream is cut into blocks, each with a generator keyed by the fill's key and the block's
-number, so any part of a tensor can be made alone, on any number of threads, with the same bits.
-A fill that has only Caffe2's `random_seed` reproduces Caffe2's stream instead.
-"""
+"""Random fills."""
 
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from paramreg.graph import Array, DType
-from paramreg.graph.streams import STREAM_ARGUMENT
 from paramreg.graph.types import FLOAT16, FLOAT32, INT32, as_dtype
 from paramreg.ops.arguments import DTypeCode, Ints
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
-from paramreg.ops.fills import ElementwiseFill, Fill
+from paramreg.ops.fills import Fill
+from paramreg.ops.random_blocks import RandomFill
 from paramreg.ops.shapes import require
-
-BLOCK = 1 << 16
-_BLOCKS_PER_THREAD = 8
-
-
-def follows_caffe2(context: Context) -> bool:
-    """Whether the node draws from Caffe2's stream, which cannot be entered in the middle."""
-    return context.op.seed is not None and STREAM_ARGUMENT not in context.op.args
-
-
-def _thread_count() -> int:
-    setting = os.environ.get("OMP_NUM_THREADS", "")
-    return int(setting) if setting.isdecimal() else os.cpu_count() or 1
-
-
-class _Twister:
-    """Caffe2's generator, with the two methods of numpy's that the fills use."""
-
-    def __init__(self, seed: int | None) -> None:
-        self._state = np.random.RandomState(seed)
-
-    def _words(self, count: int) -> Array:
-        return self._state.randint(0, 2**32, count, np.uint32)
-
-    def _uniform(self, count: int) -> Array:
-        return np.multiply(self._words(count) & 0xFFFFFF, 2.0**-24, dtype=FLOAT32)  # type: ignore[no-any-return]
-
-    def random(self, dtype: DType, out: Array) -> None:
-        out[:] = self._uniform(out.size)
-
-    def standard_normal(self, dtype: DType, out: Array) -> None:
-        u = self._uniform(out.size + out.size % 2)
-        radius, angle = np.sqrt(-2 * np.log(1 - u[1::2])), np.float32(2 * np.pi) * u[0::2]
-        out[0::2] = radius * np.cos(angle)
-        out[1::2] = (radius * np.sin(angle))[: out.size // 2]
-
-    def integers(self, low: int, high: int, size: int) -> Array:
-        return self._words(size).astype(np.int64) % (high - low) + low
-
-
-class _RandomFill(ElementwiseFill):
-    is_random = True
-
-    def draw(self, generator: Any, shape: Ints, out: Array) -> None:
-        """Fill `out`, one block or less of a tensor of `shape`."""
-        raise NotImplementedError
-
-    def elements(self, context: Context, shape: Ints, start: int, stop: int) -> Array:
-        if follows_caffe2(context):
-            result = np.empty(stop, self.result_dtype())
-            twister = context.remember("twister", lambda: _Twister(context.op.seed))
-            for first in range(0, stop, BLOCK):
-                self.draw(twister, shape, result[first : first + BLOCK])
-            return result[start:] if start else result
-
-        key, size = context.key(), math.prod(shape)
-        result = np.empty(stop - start, self.result_dtype())
-
-        def make(blocks: range) -> None:
-            for block in blocks:
-                generator = np.random.Generator(np.random.SFC64([key, block]))
-                first, last = block * BLOCK, min(size, (block + 1) * BLOCK)
-                if start <= first and last <= stop:
-                    self.draw(generator, shape, result[first - start : last - start])
-                else:
-                    whole = np.empty(last - first, result.dtype)
-                    self.draw(generator, shape, whole)
-                    low, high = max(first, start), min(last, stop)
-                    result[low - start : high - start] = whole[low - first : high - first]
-
-        blocks = range(start // BLOCK, -(-stop // BLOCK) if stop > start else 0)
-        threads = min(_thread_count(), len(blocks) // _BLOCKS_PER_THREAD)
-        if threads < 2:
-            make(blocks)
-        else:
-            from concurrent.futures import ThreadPoolExecutor
-
-            share = -(-len(blocks) // threads)
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(make, [blocks[i : i + share] for i in range(0, len(blocks), share)]))
-        return result
-
-    @classmethod
-    def examples(cls, draw: Draw) -> Iterator[Case]:
-        yield case(shape=draw.shape(draw.dim()))
-        yield case(draw.floats(3, 5))
 
 
 # Both round their arguments to float32 first, as saving a net does.
@@ -123,7 +31,7 @@ def _normal(generator: Any, mean: float, std: float, out: Array) -> None:
 
 
 @register_op
-class UniformFill(_RandomFill):
+class UniformFill(RandomFill):
     """Uniform between `min` and `max`, which may also be the second and third input."""
 
     inputs = "like? min? max?"
@@ -189,7 +97,7 @@ class Float16UniformFill(UniformFill):
 
 
 @register_op
-class XavierFill(_RandomFill):
+class XavierFill(RandomFill):
     """Uniform within sqrt(3 / fan-in), where the fan-in is the size over `shape[0]`."""
 
     def draw(self, generator: Any, shape: Ints, out: Array) -> None:
@@ -198,7 +106,7 @@ class XavierFill(_RandomFill):
 
 
 @register_op
-class GaussianFill(_RandomFill):
+class GaussianFill(RandomFill):
     """Normal with `mean` and `std`."""
 
     mean: float = 0.0
@@ -217,13 +125,15 @@ class GaussianFill(_RandomFill):
         yield case(shape=(3, draw.dim()), mean=1, std=draw.dim(), caffe2=peer)
 
 
-@register_op
-class MSRAFill(_RandomFill):
-    """Normal with a deviation of sqrt(2 / fan-out), where the fan-out is size over `shape[1]`."""
-
+class _MatrixFill(Fill):
     def setup(self) -> None:
         super().setup()
         require(self.n_inputs or len(self.shape) > 1, "needs a shape of two or more axes")
+
+
+@register_op
+class MSRAFill(_MatrixFill, RandomFill):
+    """Normal with a deviation of sqrt(2 / fan-out), where the fan-out is size over `shape[1]`."""
 
     def draw(self, generator: Any, shape: Ints, out: Array) -> None:
         _normal(generator, 0, math.sqrt(2 * shape[1] / math.prod(shape)), out)
@@ -247,16 +157,12 @@ class TruncatedNormalFill(GaussianFill):
 
 
 @register_op
-class OrthogonalFill(Fill):
+class OrthogonalFill(_MatrixFill):
     """Orthonormal rows or columns times `gain`, with all axes after the first taken as one."""
 
     in_caffe2 = False
     is_random = True
     gain: float = 1.0
-
-    def setup(self) -> None:
-        super().setup()
-        require(self.n_inputs or len(self.shape) > 1, "needs a shape of two or more axes")
 
     def fill(self, context: Context, shape: Ints) -> Array:
         rows, columns = shape[0], math.prod(shape[1:])

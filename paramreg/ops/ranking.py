@@ -11,7 +11,7 @@ from paramreg.graph import Array, DType
 from paramreg.graph.types import INT64, require_memory
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.elementwise import SameDtype, require_numbers
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
@@ -19,6 +19,7 @@ from paramreg.ops.shapes import (
     count,
     require,
     require_integer,
+    require_numbers,
     same_dtype,
     same_shape,
 )
@@ -134,7 +135,7 @@ class TopK(Operator):
         yield case(draw.floats(n, 6), np.array([m], np.int64))
 
 
-class _AtIndices(SameDtype):
+class _AtIndices(KeepsDtype):
     """Moves values along `axis`, between their places in X and in TopK's result."""
 
     checks_values = True

@@ -10,7 +10,8 @@ from paramreg.graph import Array
 from paramreg.ops.base import register_op
 from paramreg.ops.broadcasting import sum_to
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.elementwise import SameDtype, Term, Unary, masked, unary
+from paramreg.ops.dtypes import KeepsDtype
+from paramreg.ops.elementwise import Term, Unary, masked, unary
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import Tensor, count, require, require_float, same_dim, same_shape
 
@@ -115,7 +116,7 @@ class Selu(_Exponential):
         return self.scale, self.scale * self.alpha
 
 
-class _ChannelSlopes(SameDtype):
+class _ChannelSlopes(KeepsDtype):
     order: Literal["NCHW", "NHWC"] = "NCHW"
 
     def require_fit(self, x: Tensor, slopes: Tensor) -> None:
@@ -194,3 +195,34 @@ class PReluGradient(_ChannelSlopes):
         # With X at −1 throughout, dslope is minus the sum over each channel.
         negated = again(where_negative(g.Mul([dy, ddx])), g.filled(x, -1), slopes)[1]
         return [None, for_dy, for_x, g.Negative([negated])]
+
+
+@unary("Y dY")
+class ThresholdedRelu(Unary):
+    """X where it exceeds `alpha`, and 0 elsewhere."""
+
+    alpha: float = 1.0
+    variants = ({"alpha": 0.3},)
+
+    def forward(self, x: Array) -> Any:
+        return masked(x, x > self.alpha)
+
+    def backward(self, y: Array, dy: Array) -> Any:
+        return masked(dy, y != 0)
+
+
+@unary("Y dY")
+class ReluN(Unary):
+    """X clipped to the range from 0 to `n`."""
+
+    n: float = 6.0
+    variants = ({"n": 1.0},)
+
+    def setup(self) -> None:
+        require(self.n > 0, f"'n' must be positive, not {self.n}")
+
+    def forward(self, x: Array) -> Any:
+        return x.clip(x.dtype.type(0), x.dtype.type(self.n))
+
+    def backward(self, y: Array, dy: Array) -> Any:
+        return masked(dy, (y > 0) & (y < y.dtype.type(self.n)))

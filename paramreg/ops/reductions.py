@@ -12,7 +12,7 @@ from paramreg.graph.types import FLOAT32, INT64
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.elementwise import define, define_gradient, masked, nonzero, require_numbers
+from paramreg.ops.elementwise import define, define_gradient, masked, nonzero
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
@@ -21,6 +21,7 @@ from paramreg.ops.shapes import (
     require,
     require_float,
     require_integer,
+    require_numbers,
     require_rank,
     same_dim,
 )

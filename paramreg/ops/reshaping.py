@@ -13,7 +13,7 @@ from paramreg.graph.types import INT64
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.casts import KeepsDType
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
@@ -21,13 +21,12 @@ from paramreg.ops.shapes import (
     count,
     matrix_shape,
     require,
-    require_integer,
-    require_rank,
+    require_integer_vector,
     same_dim,
 )
 
 
-class _Reshaping(KeepsDType):
+class _Reshaping(KeepsDtype):
     """A family whose members differ only in how the new shape follows from the old."""
 
     def setup(self) -> None:
@@ -72,7 +71,7 @@ def _resolve(old: Shape, wish: Ints) -> Any:
 
 
 @register_op
-class Reshape(KeepsDType):
+class Reshape(KeepsDtype):
     """X in the `shape` of the argument or second input. 0 keeps a size; -1 takes what is left."""
 
     inputs = "X shape:index?"
@@ -111,15 +110,14 @@ class Reshape(KeepsDType):
 
 def shaped_by(shape: Tensor, dtype: DType, least_rank: int = 0) -> TensorType:
     """The type of a tensor whose dimensions are the values of the input `shape`."""
-    require_rank(shape, "shape", 1)
-    require_integer(shape, "shape")
+    require_integer_vector(shape, "shape")
     rank = shape.shape[0]
     require(rank is None or rank <= 32, f"shape may list 32 dimensions, not {rank}")
     return TensorType(None if rank is None else (None,) * max(rank, least_rank), dtype)
 
 
 @register_op
-class ResizeLike(KeepsDType):
+class ResizeLike(KeepsDtype):
     """X in the shape of the second input."""
 
     inputs = "X like"

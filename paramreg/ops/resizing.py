@@ -10,7 +10,7 @@ from paramreg.graph import Array
 from paramreg.graph.types import require_memory
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.casts import KeepsDType
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.geometry import Spatial
 from paramreg.ops.shapes import Tensor, require, require_float, require_rank, same_dim, same_shape
@@ -199,7 +199,7 @@ class UpsampleBilinearGradient(_Bilinear, _ResizeGradient):
         return [ddy, None, None][: self.n_inputs]
 
 
-class _Upsample(KeepsDType):
+class _Upsample(KeepsDtype):
     scale: int = 2
 
     def setup(self) -> None:

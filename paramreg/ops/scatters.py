@@ -8,7 +8,7 @@ import numpy as np
 from paramreg.graph import Array
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.casts import KeepsDType
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.lookups import check_ids, take
 from paramreg.ops.segments import segment_sum, unique
@@ -25,7 +25,7 @@ from paramreg.ops.shapes import (
 )
 
 
-class _Scattering(KeepsDType):
+class _Scattering(KeepsDtype):
     """Changes some rows of the first input in place, at a cost that ignores the others."""
 
     updates = ((0, 0),)
@@ -103,7 +103,7 @@ class ScatterWeightedSum(_Scattering):
 
 
 @register_op
-class BatchGatherGradient(KeepsDType):
+class BatchGatherGradient(KeepsDtype):
     """The dense gradient of BatchGather, and of Gather along any axis."""
 
     inputs = "data indices:index dY"

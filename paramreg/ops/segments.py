@@ -11,7 +11,7 @@ from paramreg.graph.types import FLOAT32, INT32, INT64, STRING, require_memory
 from paramreg.ops import jit
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.casts import KeepsDType
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.lookups import check_ids
 from paramreg.ops.shapes import (
@@ -19,7 +19,7 @@ from paramreg.ops.shapes import (
     require,
     require_float,
     require_integer,
-    require_rank,
+    require_integer_vector,
     same_shape,
 )
 
@@ -100,8 +100,7 @@ class Unique(Operator):
     stops_gradient = True
 
     def infer(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        require_rank(ids, "indices", 1)
-        require_integer(ids, "indices")
+        require_integer_vector(ids, "indices")
         return Tensor((None,), ids.dtype), Tensor(ids.shape, INT32)
 
     def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
@@ -133,7 +132,7 @@ def _summed(values: Array, ids: Array, rows: int | None) -> Array:
 
 
 @register_op
-class UnsortedSegmentSum(KeepsDType):
+class UnsortedSegmentSum(KeepsDtype):
     """Row i sums the rows of `data` whose segment id is i, for `num_segments` or all ids."""
 
     inputs = "data segment_ids:index"
@@ -178,7 +177,7 @@ class UnsortedSegmentMean(UnsortedSegmentSum):
 
 
 @register_op
-class UnsortedSegmentSumGradient(KeepsDType):
+class UnsortedSegmentSumGradient(KeepsDtype):
     """The gradient of UnsortedSegmentSum, as Caffe2 writes it."""
 
     inputs = "dY segment_ids:index"

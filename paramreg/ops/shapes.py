@@ -16,6 +16,8 @@ __all__ = [
     "require",
     "require_float",
     "require_integer",
+    "require_integer_vector",
+    "require_numbers",
     "require_rank",
     "same_dim",
     "same_dtype",
@@ -58,9 +60,22 @@ def require_float(*tensors: Tensor) -> DType:
     return dtype
 
 
+def require_numbers(*tensors: Tensor) -> DType:
+    """The one integer or floating-point dtype of all `tensors`."""
+    dtype = same_dtype(*tensors)
+    require(dtype.kind in "iu" or is_float(dtype), f"needs numbers, not {dtype}; add a Cast")
+    return dtype
+
+
 def require_integer(tensor: Tensor, label: str) -> None:
     """Demand any integer dtype."""
     require(tensor.dtype.kind in "iu", f"{label} must hold integers, not {tensor.dtype}")
+
+
+def require_integer_vector(tensor: Tensor, label: str) -> None:
+    """Demand one axis of integers."""
+    require_rank(tensor, label, 1)
+    require_integer(tensor, label)
 
 
 def same_dtype(*tensors: Tensor) -> DType:

@@ -10,19 +10,18 @@ from paramreg.graph.types import INT32
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.casts import KeepsDType
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
     require,
-    require_integer,
-    require_rank,
+    require_integer_vector,
     same_dim,
     same_shape,
 )
 
 
-class _Slicing(KeepsDType):
+class _Slicing(KeepsDtype):
     checks_values = True
     starts: Ints = ()
     ends: Ints = ()
@@ -35,8 +34,7 @@ class _Slicing(KeepsDType):
             return tuple(None if dim is None else s.stop - s.start for dim, s in zip(shape, window))
         require(len(bounds) == 2, "needs both starts and ends as inputs, or neither")
         for tensor, label in zip(bounds, ("starts", "ends")):
-            require_rank(tensor, label, 1)
-            require_integer(tensor, label)
+            require_integer_vector(tensor, label)
         listed = same_dim("the lengths of starts and ends", *[t.shape[0] for t in bounds])
         return tuple(
             None if listed is None or axis < listed else dim for axis, dim in enumerate(shape)

@@ -17,6 +17,7 @@ from paramreg.ops.cross_entropy import (
     labelled_rows,
     needs_float,
 )
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.linear import as_matrix
 from paramreg.ops.shapes import (
@@ -30,7 +31,6 @@ from paramreg.ops.shapes import (
     same_shape,
 )
 from paramreg.ops.standardize import (
-    KeepsDtype,
     divisor,
     sum_over,
     widened,

@@ -2,16 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
 from paramreg.errors import ParamregError
-from paramreg.graph import Array, DType
+from paramreg.graph import Array
 from paramreg.graph.types import FLOAT32, is_float
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import Operator
+from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward
 from paramreg.ops.shapes import Tensor, require, require_float, require_rank, same_dim
 
@@ -87,13 +88,6 @@ def refuse_gradient_of_statistics(g: Backward) -> None:
 def divisor(g: Backward, blob: str, like: str) -> str:
     """`blob` with ones for its zeros, broadcast to one of the node's inputs or outputs."""
     return str(g.Add([blob, g.Sub([g.filled(like, 1.0), g.Abs([g.Sign([blob])])])]))
-
-
-class KeepsDtype(Operator):
-    """An operator whose first output has the dtype of its first input."""
-
-    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
-        return dtypes[:1]
 
 
 class PerChannel(KeepsDtype):

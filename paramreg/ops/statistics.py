@@ -6,10 +6,11 @@ import numpy as np
 
 from paramreg.graph import Array
 from paramreg.ops.broadcasting import total
-from paramreg.ops.elementwise import SameDtype, masked
+from paramreg.ops.dtypes import KeepsDtype
+from paramreg.ops.elementwise import masked
 
 
-class Statistic(SameDtype):
+class Statistic(KeepsDtype):
     """One number from many, and its gradient. Reduced axes stay, as ones."""
 
     takes_integers: ClassVar[bool] = False

@@ -11,16 +11,17 @@ from paramreg.graph import Array
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.broadcasting import Aligned, sum_to
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.elementwise import SameDtype, blocks, define, masked, require_numbers
+from paramreg.ops.dtypes import KeepsDtype
+from paramreg.ops.elementwise import blocks, define, masked
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.shapes import Tensor, count, require, require_float, same_shape
+from paramreg.ops.shapes import Tensor, count, require, require_float, require_numbers, same_shape
 
 
 def _alike(tensors: Sequence[Tensor]) -> Tensor:
     return Tensor(same_shape(*[x.shape for x in tensors]), require_numbers(*tensors))
 
 
-class _Fold(SameDtype):
+class _Fold(KeepsDtype):
     """Combines its inputs from left to right."""
 
     inputs = "X+"
@@ -134,7 +135,7 @@ def _weighted(pairs: Sequence[Tensor]) -> Tensor:
 
 
 @register_op
-class WeightedSum(SameDtype):
+class WeightedSum(KeepsDtype):
     """X₀·w₀ + X₁·w₁ + …, where each weight is a tensor of one number."""
 
     inputs = "X w more*"
@@ -203,7 +204,7 @@ class WeightedSumGradient(Operator):
 
 
 @register_op
-class SumReduceLike(Aligned, SameDtype):
+class SumReduceLike(Aligned, KeepsDtype):
     """A summed to the shape of B: the reverse of legacy broadcasting."""
 
     def infer(self, a: Tensor, b: Tensor) -> Tensor:

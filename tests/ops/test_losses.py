@@ -6,11 +6,16 @@ import pytest
 from paramreg.errors import ParamregError
 from paramreg.graph import Op, TensorType
 from paramreg.ops import OPERATORS
-from paramreg.ops.standardize import KeepsDtype
 from paramreg.passes.gradients import Request, differentiate
 from tests.support.operators import evaluate, nodes, with_examples
 
-FAMILY = [name for name in with_examples() if issubclass(OPERATORS[name], KeepsDtype)]
+MODULES = {"affine", "batch_norm", "local_response", "normalization", "norms"}
+MODULES |= {"cross_entropy", "distances", "logistic", "losses", "softmax"}
+FAMILY = [
+    name
+    for name in with_examples()
+    if OPERATORS[name].__module__.removeprefix("paramreg.ops.") in MODULES and name != "Accuracy"
+]
 
 
 def floats(values):
