@@ -11,9 +11,8 @@ from paramreg.formats import files
 from paramreg.formats.records import require_minidb, scan
 from paramreg.formats.tensors import decode_chunks
 from paramreg.graph import UNKNOWN, Array, TensorType
-from paramreg.graph.types import require_memory
 from paramreg.ops import Operator, register_op
-from paramreg.ops.context import Context
+from paramreg.ops.context import Context, require_room
 from paramreg.ops.shapes import require
 from paramreg.proto.schema import message_class
 
@@ -35,7 +34,7 @@ class Reader:
         """The next `count` examples, stacked field by field. A refusal keeps the place."""
         with self._lock, files.reading(self.path):
             first = self._example(self._next, fields)
-            require_memory(f"A batch of {count}", count * sum(field.nbytes for field in first))
+            require_room(f"A batch of {count}", count * sum(field.nbytes for field in first))
             batch = tuple(np.empty((count, *field.shape), field.dtype) for field in first)
             for row in range(count):
                 example = self._example(self._next + row, fields, first) if row else first

@@ -7,10 +7,11 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, GradientSlice
-from paramreg.graph.types import FLOAT16, FLOAT32, INT32, INT64, require_memory
+from paramreg.graph.types import FLOAT16, FLOAT32, INT32, INT64
 from paramreg.ops import jit
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.context import require_room
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.lookups import check_ids, take
 from paramreg.ops.segments import segment_sum
@@ -30,7 +31,7 @@ def check_lengths(lengths: Array, total: int | None = None) -> Array:
     if lengths.size and lengths.min() < 0:
         raise ParamregError(f"lengths must not be negative, but one is {lengths.min()}")
     if total is None:
-        require_memory("the result", int(lengths.sum(dtype=float)) * INT32.itemsize)
+        require_room("the result", int(lengths.sum(dtype=float)) * INT32.itemsize)
     elif lengths.max(initial=0) > total or lengths.sum() != total:
         found = sum(lengths.tolist())
         raise ParamregError(f"the lengths add up to {found}, but there are {total} entries")

@@ -1,6 +1,8 @@
 """What a kernel may ask of the run that it is part of."""
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,14 @@ import numpy as np
 from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Op
 from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, stream_key
+from paramreg.graph.types import require_memory
+
+_max_memory: ContextVar[float | None] = ContextVar("max_memory", default=None)
+
+
+def require_room(what: str, nbytes: int) -> None:
+    """Refuse a kernel's result that is larger than the current run's `max_memory`."""
+    require_memory(what, nbytes, _max_memory.get())
 
 
 @dataclass
@@ -18,12 +28,21 @@ class Environment:
     #: With a node's name, this decides the numbers that the node draws in this run.
     entropy: tuple[int, ...] = (0,)
     allow_files: bool = False
-    #: The most bytes that one fill may ask for; None is the machine's physical memory.
+    #: The most bytes that one fill or enlarged result may take; None is the physical memory.
     max_memory: float | None = None
     #: In a Caffe2 workspace: every blob by name, for operators such as Load with `load_all`.
     blobs: MutableMapping[str, Any] | None = None
     #: The folder that operators take relative paths from.
     root_folder: str = "."
+
+    @contextmanager
+    def limiting_memory(self) -> Iterator[None]:
+        """Hold the kernels that run in this block to `max_memory`."""
+        token = _max_memory.set(self.max_memory)
+        try:
+            yield
+        finally:
+            _max_memory.reset(token)
 
 
 @dataclass

@@ -7,10 +7,11 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, GradientSlice
-from paramreg.graph.types import FLOAT32, INT64, require_memory
+from paramreg.graph.types import FLOAT32, INT64
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.context import require_room
 from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
@@ -207,7 +208,7 @@ class OneHot(Operator):
     def run(self, ids: Array, size: Array) -> Array:
         columns = size.item()
         require(columns >= 0, f"index_size must not be negative, but is {columns}")
-        require_memory("the result", len(ids) * columns * FLOAT32.itemsize)
+        require_room("the result", len(ids) * columns * FLOAT32.itemsize)
         y = np.zeros((len(ids), columns), FLOAT32)
         y[np.arange(len(ids)), check_ids(ids, columns)] = 1
         return y

@@ -8,9 +8,10 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.graph.types import INT64, require_memory
+from paramreg.graph.types import INT64
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.context import require_room
 from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
@@ -109,7 +110,7 @@ class TopK(Operator):
         positions = _largest(lanes, k)
         missing = k - positions.shape[-1]
         if missing:
-            require_memory(f"k={k}", math.prod(lanes.shape[:-1]) * k * INT64.itemsize)
+            require_room(f"k={k}", math.prod(lanes.shape[:-1]) * k * INT64.itemsize)
 
         def arranged(picked: Array, padding: int) -> Array:
             if missing:

@@ -7,9 +7,9 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.graph.types import require_memory
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.context import require_room
 from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.geometry import Spatial
@@ -72,7 +72,7 @@ class ResizeNearest(_Resize):
 
     def run(self, x: Array, scales: Array | None = None) -> Array:
         x, factors = self.channels_first(x), self.factors(scales)
-        require_memory("the resized image", int(x.nbytes * factors.prod(dtype=float)))
+        require_room("the resized image", int(x.nbytes * factors.prod(dtype=float)))
         order = _memory_order(x)
         y = x.transpose(order)
         for axis in (3, 2):
@@ -153,7 +153,7 @@ class UpsampleBilinear(_Bilinear):
     @widened
     def run(self, x: Array, scales: Array | None = None) -> Array:
         factors = self.factors(scales)
-        require_memory("the resized image", int(x.nbytes * factors.prod(dtype=float)))
+        require_room("the resized image", int(x.nbytes * factors.prod(dtype=float)))
         for axis in (3, 2):
             size = x.shape[axis]
             before, after, share = _neighbors(size, _scaled(size, factors[axis - 2]), x)
@@ -222,7 +222,7 @@ class UpsampleNearest(_Upsample):
         return self.output(x)
 
     def run(self, x: Array) -> Array:
-        require_memory("the resized image", x.nbytes * self.scale**2)
+        require_room("the resized image", x.nbytes * self.scale**2)
         return x.repeat(self.scale, -1).repeat(self.scale, -2)
 
     def gradient(self, g: Backward) -> Gradients:

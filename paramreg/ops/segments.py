@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from paramreg.graph import Array, Dim, DType
-from paramreg.graph.types import FLOAT32, INT32, INT64, STRING, require_memory
+from paramreg.graph.types import FLOAT32, INT32, INT64, STRING
 from paramreg.ops import jit
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.context import require_room
 from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.lookups import check_ids
@@ -127,7 +128,7 @@ def _summed(values: Array, ids: Array, rows: int | None) -> Array:
     """`segment_sum`, by default into as many rows as the largest id needs."""
     if rows is None:
         rows = max(int(ids.max()) + 1, 0) if ids.size else 0
-    require_memory("the result", rows * math.prod(values.shape[ids.ndim :]) * values.itemsize)
+    require_room("the result", rows * math.prod(values.shape[ids.ndim :]) * values.itemsize)
     return segment_sum(values, ids, rows)
 
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from paramreg.errors import ShapeError
 from paramreg.graph import Array, Dim, TensorType
-from paramreg.graph.types import INT64, require_memory
+from paramreg.graph.types import INT64
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.context import require_room
 from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.reshaping import shaped_by
@@ -33,7 +34,7 @@ class Expand(KeepsDtype):
         if min(wish, default=0) < 0:
             raise ShapeError(f"the shape {shape.tolist()} may hold no negative number but -1")
         result: Any = broadcast(x.shape, wish)
-        require_memory("the result", (count(result) or 0) * x.itemsize)
+        require_room("the result", (count(result) or 0) * x.itemsize)
         return np.broadcast_to(x, result)
 
     def gradient(self, g: Backward) -> Gradients:
@@ -110,7 +111,7 @@ class Tile(_Tiling):
 
     def run(self, x: Array, *given: Array) -> Array:
         tiles, axis = self.settings(x, given)
-        require_memory("the result", x.nbytes * tiles)
+        require_room("the result", x.nbytes * tiles)
         return np.tile(x, (tiles,) + (1,) * (x.ndim - axis - 1))
 
     def gradient(self, g: Backward) -> Gradients:
@@ -158,7 +159,7 @@ class NumpyTile(KeepsDtype):
     def run(self, x: Array, repeats: Array) -> Array:
         copies = repeats.tolist()
         require(min(copies, default=0) >= 0, f"the repeats {copies} must not be negative")
-        require_memory("the result", x.nbytes * (count(copies) or 0))
+        require_room("the result", x.nbytes * (count(copies) or 0))
         return np.tile(x, copies)
 
     def gradient(self, g: Backward) -> Gradients:

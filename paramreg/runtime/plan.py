@@ -86,7 +86,7 @@ class Plan:
                 execution.slots[value] = feeds[name]
             else:
                 execution.slots[value], execution.homes[value] = cells[name].read(), cells[name]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), environment.limiting_memory():
             execution.run(steps, self._is_random)
         results = {name: execution.slots[value] for name, value in flow.results.items()}
         return {name: result for name, result in results.items() if result is not None}
