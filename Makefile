@@ -6,8 +6,9 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos $(sort $(wildcard protos/*.
 
 .PHONY: demo test lint protos docs bench clean
 
+# Its products are too small to gain from threads, which stall on a busy machine.
 demo: $(VENV)/has-examples
-	$(BIN)/python examples/siamese.py
+	OMP_NUM_THREADS=1 $(BIN)/python examples/siamese.py
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)

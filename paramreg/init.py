@@ -113,7 +113,7 @@ class Given(Initializer):
     def __repr__(self) -> str:
         if self._values.size <= 6:
             return f"Given({self._values.tolist()})"
-        digest = hashlib.blake2b(self._values.data.tobytes(), digest_size=6).hexdigest()
+        digest = hashlib.blake2b(self._values.tobytes(), digest_size=6).hexdigest()
         return f"Given(<{TensorType.of(self._values)} {digest}>)"
 
 

@@ -46,25 +46,18 @@ def save_nets(
 
     def groups() -> Iterator[list[Op]]:
         for parameter in parameters:
-            ops = (
-                _value_ops(parameter, source)
-                if parameter.name in valued
-                else init_ops(registry, parameter)
-            )
+            is_valued = parameter.name in valued
+            ops = _value_ops(parameter, source) if is_valued else init_ops(registry, parameter)
             ops = list(map(with_exact_values, ops))
             rounded.extend(parameter.name for op in ops if "paramreg_exact" in op.args)
             foreign.extend(parameter.name for op in ops if not caffe2_limits.in_caffe2(op))
             yield ops
 
-    described.seal.kind, described.seal.predict_digest = (
-        schema.Seal.PREDICT,
-        net_files.digest(graph),
-    )
-    of_init = _init_manifest(model, parameters)
-    of_init.seal.kind, of_init.seal.predict_digest = schema.Seal.INIT, described.seal.predict_digest
-    init_path, predict_path = (
-        files.as_path(folder) / f"{n}_net.{'pbtxt' if text else 'pb'}" for n in ("init", "predict")
-    )
+    of_init, digest = _init_manifest(model, parameters), net_files.digest(graph)
+    described.seal.CopyFrom(schema.Seal(kind="PREDICT", predict_digest=digest))
+    of_init.seal.CopyFrom(schema.Seal(kind="INIT", predict_digest=digest))
+    suffix, folder = "pbtxt" if text else "pb", files.as_path(folder)
+    init_path, predict_path = folder / f"init_net.{suffix}", folder / f"predict_net.{suffix}"
 
     def init_data() -> Iterator[bytes]:
         yield from net_files.encoded(Graph(f"{graph.name}_init"), groups(), of_init, text)
@@ -114,11 +107,8 @@ def _exported(
     declared = [model.registry.blobs[name] for name in model.net.draft.persistent()]
     parameters = [p for p in declared if p.name in needed or ParameterTags.COMPUTED in p.tags]
     owners = {p.name for p in parameters}
-    return (
-        graph,
-        described,
-        [p for p in parameters if p.role is not Role.MASTER or p.owner not in owners],
-    )
+    saved = [p for p in parameters if p.role is not Role.MASTER or p.owner not in owners]
+    return graph, described, saved
 
 
 def _needs_values(registry: Registry, parameter: Parameter, ws: Workspace | None) -> bool:

@@ -213,7 +213,7 @@ class ModelHelper:
         draft.frozen = frozenset(n for n in draft.frozen if draft.canonical(n) not in chosen)
         thawed = chosen & self._frozen_for_gradients
         if any(not thawed.isdisjoint(op.outputs) for op in draft.ops):
-            forward = partial.without(draft.ops, lambda op: op.is_gradient)
+            forward = partial.without(draft.ops, gradients=True)
             draft.truncate(0)
             draft.extend(forward)
             self.gradients, self._frozen_for_gradients = {}, set()

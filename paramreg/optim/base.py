@@ -1,27 +1,26 @@
 """From a model and a loss to a training net."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 from paramreg.errors import ParamregError, call_site, did_you_mean, expect, listing
-from paramreg.graph import GradientSlice, Op, fresh_name
+from paramreg.graph import GradientSlice, fresh_name
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.types import FLOAT16
 from paramreg.init import External, Half
 from paramreg.model import ModelHelper, Net, gradients
-from paramreg.model.draft import Draft
 from paramreg.model.helper import adopt_gradients, transaction
 from paramreg.model.net import Blobs, net_of
 from paramreg.ops.emit import Gradient
+from paramreg.optim.forward import for_training
 from paramreg.optim.schedules import Schedule
 from paramreg.optim.selection import Settings, select
 from paramreg.optim.updates import Updates, values_of, with_values, working_dtype
 from paramreg.params import Parameter, Registry
 from paramreg.params.initializer import Recorded
 from paramreg.params.registry import Change, OptimizerUse
-from paramreg.passes.partial import for_testing, hold_still, without
 
 
 @dataclass
@@ -123,7 +122,7 @@ class Optimizer:
         with collector_paused(), transaction(model):
             selected = select(model, params, self._settings_with)
             losses = gradients.seeds(model.net, loss)
-            forward = _for_training(model.net.draft, [name for name, _ in losses], selected)
+            forward = for_training(model.net.draft, [name for name, _ in losses], selected)
             result = gradients.differentiate(model.net, registry, forward, losses, selected)
             if not result.gradients:
                 raise ParamregError(f"The loss does not depend on {listing(selected)}.")
@@ -207,35 +206,3 @@ def _with_master(registry: Registry, name: str) -> Parameter:
         parameter = registry.declare(parameter._replace(initializer=initializer, original=original))
         registry.changes.append(Change(str(parameter.master), name))
     return parameter
-
-
-def _for_training(draft: Draft, losses: Sequence[str], stepped: Container[str]) -> list[Op]:
-    """The model's operators, fit for a training net.
-
-    Batch norm is in test mode if it is frozen, or if the losses do not need it, so that its inputs
-    need not be fed; earlier gradients that relied on its batch statistics are left out. A lookup
-    in a table that is stepped refuses negative ids, as its update would too late.
-    """
-    versions, frozen = draft.versions(), draft.frozen_parameters()
-    needed = set(versions.ancestors(versions.final[n] for n in losses if n in versions.final))
-    read = {name for index in needed for name in draft.ops[index].inputs}
-    written = {
-        name
-        for name in draft.persistent()
-        if versions.final.get(name) != versions.external.get(name)
-    }
-    ops: list[Op] = []
-    gone: set[str] = set()
-    for index, op in enumerate(draft.ops):
-        if op.type == "Gather" and op.inputs[0] in stepped and "wrap_indices" not in op.args:
-            op = op._replace(args={"wrap_indices": False, **op.args})
-        if not (frozen if index in needed else written).isdisjoint(op.outputs):
-            dropped = set(op.outputs) - set(for_testing(op).outputs) - written - frozen
-            if read.isdisjoint(dropped):
-                op, gone = for_testing(op), gone | dropped
-        ops.append(op)
-    return (
-        hold_still(without(ops, lambda op: False, gone), frozen, draft.types)
-        if gone or frozen
-        else ops
-    )

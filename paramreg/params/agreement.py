@@ -47,21 +47,24 @@ def combined(
     parameter: Parameter, earlier: Sequence[Request], request: Request, is_new_name: bool
 ) -> Parameter:
     """`parameter` after one more request, which must agree with the earlier ones."""
-    is_own = request.name == parameter.name
-    aliases = (
-        Aliases.extended(parameter.aliases, request.name) if is_new_name else parameter.aliases
+    if not _repeats(request, earlier[0]):
+        parameter = _reconciled(parameter, earlier, request)
+    aliases = parameter.aliases
+    return parameter._replace(
+        aliases=Aliases.extended(aliases, request.name) if is_new_name else aliases,
+        only_aliased=parameter.only_aliased and request.name != parameter.name,
     )
-    only_aliased = parameter.only_aliased and not is_own
-    if (
-        request[3:] == earlier[0][3:]
-        and not request.event
-        and not (is_own and request.default_initializer is not parameter.initializer)
-    ):
-        return parameter._replace(
-            aliases=aliases, only_aliased=only_aliased
-        )  # It says nothing new.
-    return _reconciled(parameter, earlier, request)._replace(
-        aliases=aliases, only_aliased=only_aliased
+
+
+def _repeats(request: Request, first: Request) -> bool:
+    """Whether a request says just what the first did, as each step of an unrolled net does."""
+    return (
+        request.dtype is first.dtype
+        and request.initializer is first.initializer
+        and request.default_initializer is first.default_initializer
+        and (request.shape, request.tags, request.param_type)
+        == (first.shape, first.tags, first.param_type)
+        and not (request.event or first.event)
     )
 
 

@@ -179,7 +179,8 @@ class Registry(Mapping[str, Parameter]):
 
     def declare(self, parameter: Parameter, requests: Iterable[Request] = ()) -> Parameter:
         """Internal: add or replace a declaration, and the master that its initializer asks for."""
-        name, inner = parameter.name, parameter.initializer.master
+        name, initializer = parameter.name, parameter.initializer
+        inner = initializer.master or (initializer if parameter.master else None)
         with self.lock:
             if inner is not None:
                 master = parameter.master or fresh_name(f"{name}_fp32", self._canonical)

@@ -1,6 +1,6 @@
 """Parts of nets: partial clones, and what a net needs outside training."""
 
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from paramreg.errors import UnknownNameError, did_you_mean
 from paramreg.graph import Op, Versions, fresh_name
@@ -87,13 +87,11 @@ def hold_still(ops: Sequence[Op], frozen: Container[str], taken: Collection[str]
     return held
 
 
-def without(
-    ops: Iterable[Op], is_dropped: Callable[[Op], bool], gone: Iterable[str] = ()
-) -> list[Op]:
-    """`ops` less the dropped ones, those that read the blobs `gone`, and all that need either."""
+def without(ops: Iterable[Op], *, gone: Iterable[str] = (), gradients: bool = False) -> list[Op]:
+    """`ops` less readers of the blobs `gone`, `gradients` if asked, and all that need those."""
     missing, kept = set(gone), []
     for op in ops:
-        if is_dropped(op) or not missing.isdisjoint(op.inputs):
+        if (gradients and op.is_gradient) or not missing.isdisjoint(op.inputs):
             missing.update(name for name in op.outputs if name not in op.inputs)
         else:
             missing.difference_update(op.outputs)

@@ -183,3 +183,10 @@ def test_tasks_do_not_see_each_others_scopes():
         return await asyncio.gather(create("a"), create("b"))
 
     assert asyncio.run(both()) == ["a/w", "b/w"]
+
+
+def test_a_repeated_request_for_float64_conflicts_with_the_default_dtype():
+    model = pr.ModelHelper("m")
+    model.create_param("w", (2,))
+    with pytest.raises(pr.SharingError, match="dtypes differ"):
+        model.create_param("w", (2,), dtype="float64")
