@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from paramreg import init
-from paramreg.errors import ParamregError, ShapeError, SharingError, blame, call_site
+from paramreg.errors import ParamregError, ShapeError, SharingError, call_site
 from paramreg.graph import DType, Shape
 from paramreg.graph.types import FLOAT16, FLOAT32, count, is_float
 from paramreg.model import BlobReference, ModelHelper
@@ -38,12 +38,9 @@ class Layer:
             )
         self._transaction.__enter__()
         sites.setdefault(self.name, site)
-        self._blame = blame(site)
-        self._blame.__enter__()
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        self._blame.__exit__()
         self._transaction.__exit__(failure)
 
     @property
