@@ -9,7 +9,7 @@ import numpy as np
 from paramreg import init
 from paramreg.caffe2.errors import Caffe2TypeError, Caffe2ValueError
 from paramreg.caffe2.python import core, model_helper, workspace
-from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, dimensions
+from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, dimensions, master_copy
 from paramreg.errors import UnknownNameError, call_site, did_you_mean
 from paramreg.graph import UNKNOWN, Op, TensorType, Versions
 from paramreg.graph.types import FLOAT16, FLOAT32
@@ -154,7 +154,7 @@ class _Source:
         info, ops = self._model.get_param_info(name), self._recipe(name)
         shape, dtype = self._type(name, info, ops)
         initializer: Initializer = Recorded(ops, name) if ops else init.External()
-        copy = info and info.blob_copy and info.blob_copy.get(core.DataType.FLOAT)
+        copy = info and master_copy(info)
         master = str(copy) if copy and dtype == FLOAT16 and self._recipe(str(copy)) else None
         if master:
             initializer = init.Half(Recorded(self._recipe(master), master))

@@ -1,4 +1,4 @@
-"""One blob as the bytes of a `BlobProto`."""
+"""One blob as a `TensorProto`, or as the bytes of a `BlobProto`."""
 
 from typing import Any
 
@@ -9,8 +9,22 @@ from paramreg.caffe2.errors import Caffe2RuntimeError
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.errors import FormatError
 from paramreg.formats.tensors import PackedTensor, decode_chunks, encode_chunks
+from paramreg.graph import Array
 
 _STRING = "std::string"
+
+
+def tensor_to_proto(array: Array, name: str | None) -> Any:
+    """The `TensorProto` of an array, with one segment that covers it."""
+    [packed] = encode_chunks(array, max(array.size, 1))
+    tensor = caffe2_pb2.TensorProto(name=name)
+    tensor.MergeFromString(packed.SerializeToString())
+    return tensor
+
+
+def tensor_from_proto(tensor: Any) -> Array:
+    """The array of a `TensorProto`."""
+    return decode_chunks([PackedTensor.FromString(tensor.SerializeToString())])
 
 
 def serialized(name: str, value: Any) -> bytes:
@@ -18,10 +32,8 @@ def serialized(name: str, value: Any) -> bytes:
     if isinstance(value, bytes):
         blob = caffe2_pb2.BlobProto(name=name, type=_STRING, content=value)
     elif isinstance(value, np.ndarray | np.generic):
-        [tensor] = encode_chunks(np.asarray(value), max(value.size, 1))
-        blob = caffe2_pb2.BlobProto(name=name, type="Tensor")
-        blob.tensor.ParseFromString(tensor.SerializeToString())
-        blob.tensor.name = name
+        tensor = tensor_to_proto(np.asarray(value), name)
+        blob = caffe2_pb2.BlobProto(name=name, type="Tensor", tensor=tensor)
     else:
         raise Caffe2RuntimeError(f"The blob {name!r} holds neither a tensor nor a string.")
     return bytes(blob.SerializeToString())
@@ -35,6 +47,6 @@ def deserialized(name: str, content: bytes) -> Any:
             return blob.content
         if not blob.HasField("tensor"):
             raise FormatError("it holds neither a tensor nor a string")
-        return decode_chunks([PackedTensor.FromString(blob.tensor.SerializeToString())])
+        return tensor_from_proto(blob.tensor)
     except (DecodeError, FormatError, TypeError) as error:
         raise Caffe2RuntimeError(f"The content for {name!r} is no saved blob: {error}.") from None

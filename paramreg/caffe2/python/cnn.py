@@ -3,8 +3,7 @@
 from typing import Any
 
 from paramreg.caffe2.errors import Caffe2ValueError
-from paramreg.caffe2.proto import caffe2_pb2
-from paramreg.caffe2.python import brew, core
+from paramreg.caffe2.python import brew, muji
 from paramreg.caffe2.python.helpers.common import Helper
 from paramreg.caffe2.python.model_helper import ModelHelper
 from paramreg.caffe2.python.modeling.initializers import Fill
@@ -102,9 +101,9 @@ class CNNModelHelper(ModelHelper):
     @property
     def CPU(self) -> Any:
         """The `DeviceOption` of the CPU."""
-        return caffe2_pb2.DeviceOption(device_type=caffe2_pb2.CPU)
+        return muji.OnCPU()
 
     @property
     def GPU(self) -> Any:
         """The `DeviceOption` of the first GPU."""
-        return core.DeviceOption(caffe2_pb2.CUDA, 0)
+        return muji.OnGPU(0)

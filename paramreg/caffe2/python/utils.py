@@ -13,20 +13,14 @@ from paramreg.caffe2.errors import Caffe2RuntimeError, require
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core
 from paramreg.caffe2.python._operators import argument_value
+from paramreg.caffe2.python._serialization import tensor_from_proto, tensor_to_proto
 from paramreg.errors import FormatError
 from paramreg.graph import Array
-from paramreg.graph.types import CAFFE2_CODES, as_dtype
+from paramreg.graph.types import CAFFE2_CODES
 from paramreg.proto import convert
 
 OPTIMIZER_ITERATION_NAME = "optimizer_iteration"
 ITERATION_MUTEX_NAME = "iteration_mutex"
-
-_FIELDS = {
-    "float32": "float_data",
-    "float64": "double_data",
-    "int64": "int64_data",
-    "object": "string_data",
-}
 
 
 def MakeArgument(key: str, value: Any) -> Any:
@@ -48,27 +42,17 @@ def NumpyArrayToCaffe2Tensor(arr: Array, name: str | None = None) -> Any:
     """The `TensorProto` of an array."""
     if arr.dtype not in CAFFE2_CODES:
         raise Caffe2RuntimeError(f"A TensorProto cannot hold {arr.dtype} values.")
-    tensor = caffe2_pb2.TensorProto(dims=arr.shape, data_type=CAFFE2_CODES[arr.dtype], name=name)
-    flat = arr.ravel().view(np.uint16) if arr.dtype == np.float16 else arr.ravel()
-    field = _FIELDS.get(arr.dtype.name, "int32_data")
-    getattr(tensor, field).extend(
-        (flat.astype(np.int32) if field == "int32_data" else flat).tolist()
-    )
+    tensor = tensor_to_proto(arr, name)
+    tensor.ClearField("segment")
     return tensor
 
 
 def Caffe2TensorToNumpyArray(tensor: Any) -> Array:
     """The array of a `TensorProto`."""
-    dtype = as_dtype(tensor.data_type)
-    if tensor.HasField("byte_data"):
-        flat = np.frombuffer(tensor.byte_data, dtype).copy()
-    elif dtype == np.float16:
-        flat = np.array(list(tensor.int32_data), np.uint16).view(dtype)
-    else:
-        flat = np.array(list(getattr(tensor, _FIELDS.get(dtype.name, "int32_data"))), dtype)
-    if flat.size != np.prod(list(tensor.dims)):
-        raise FormatError(f"A TensorProto of shape {list(tensor.dims)} has {flat.size} values.")
-    return flat.reshape(tuple(tensor.dims))
+    try:
+        return tensor_from_proto(tensor)
+    except FormatError as error:
+        raise FormatError(f"The TensorProto is damaged: {error}.") from None
 
 
 def CaffeBlobToNumpyArray(blob: Any) -> Array:

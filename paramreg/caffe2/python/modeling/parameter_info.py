@@ -104,6 +104,11 @@ class ParameterInfo:
         return self.name
 
 
+def master_copy(info: ParameterInfo) -> Any:
+    """The float32 blob behind a float16 parameter, or None."""
+    return (info.blob_copy or {}).get(core.DataType.FLOAT)
+
+
 def dimensions(shape: Any) -> tuple[int, ...]:
     """A shape given as a sequence or as one number, as a tuple."""
     return tuple(map(int, shape)) if hasattr(shape, "__iter__") else (int(shape),)

@@ -8,7 +8,7 @@ import numpy as np
 from paramreg.caffe2.errors import Caffe2ValueError, require
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core, scope, workspace
-from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo
+from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, master_copy
 from paramreg.caffe2.python.optimizer import adaptive, sgd
 from paramreg.caffe2.python.optimizer.base import Optimizer, constant, is_sparse
 
@@ -55,7 +55,7 @@ def _norm_ratio(model: Any, params: Sequence[ParameterInfo], limit: float) -> An
         squares = []
         for i, info in enumerate(params):
             grad = info.grad.values if is_sparse(info) else info.grad
-            if sgd.master_copy(info) is not None:
+            if master_copy(info) is not None:
                 grad = net.HalfToFloat(grad, f"grad_{i}_fp32")
             squares.append(net.SumSqrElements(grad, f"grad_{i}_squared_sum"))
         norm = net.Pow(net.Sum(squares, "grad_squared_full_sum"), "global_norm", exponent=0.5)

@@ -4,13 +4,8 @@ from typing import Any
 
 from paramreg.caffe2.errors import Caffe2ValueError, require
 from paramreg.caffe2.python import core
-from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo
+from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, master_copy
 from paramreg.caffe2.python.optimizer.base import Optimizer, device_constant, is_sparse
-
-
-def master_copy(info: ParameterInfo) -> Any:
-    """The float32 blob behind a float16 parameter, or None."""
-    return (info.blob_copy or {}).get(core.DataType.FLOAT)
 
 
 def _require_dense(info: ParameterInfo, optimizer: Optimizer) -> None:
