@@ -42,7 +42,7 @@ def findings(source: Loaded | Checkpoint) -> list[Finding]:
         return [*_non_finite(source, source.tensors), *_broken_ties(source), *_duplicates(source)]
     model, values = source.model, source.checkpoint()
     valued = [n for n in values if model.registry[n].initializer not in _WITHOUT_VALUE]
-    return [*_non_finite(values, valued), *_unused(model), *_suspect_ties(model)]
+    return [*_non_finite(values, valued), *_unused(model), *_suspect_ties(source)]
 
 
 def lost(names: Sequence[str]) -> Finding:
@@ -76,7 +76,8 @@ def _unused(model: ModelHelper) -> Iterator[Finding]:
             yield Finding("unused", [info.name], f"No output depends on {info.name!r}.")
 
 
-def _suspect_ties(model: ModelHelper) -> Iterator[Finding]:
+def _suspect_ties(source: Loaded) -> Iterator[Finding]:
+    model = source.model
     # A pasted line of Caffe2 code uses one weight again, and writes the same output again.
     layers = Counter(
         (name, op.type, op.outputs[0])
@@ -88,7 +89,7 @@ def _suspect_ties(model: ModelHelper) -> Iterator[Finding]:
     for info in model.params():
         name = info.name
         plain = [r for r in model.registry.requests(name) if not r.steps and not r.event]
-        sites = dict.fromkeys(request.site for request in plain)
+        sites = dict.fromkeys(r.site for r in plain if r.site not in source.reuses)
         if {ParameterTags.WEIGHT, ParameterTags.BIAS} <= info.tags:
             cause = "is both a weight and a bias"
         elif len(sites) > 1 and name.rpartition("_")[0] not in model.layer_sites:

@@ -20,7 +20,7 @@ from paramreg.cli.options import (
     Weights,
     parse_shapes,
 )
-from paramreg.cli.sources import Loaded, Opener
+from paramreg.cli.sources import Loaded, Opener, is_yaml
 from paramreg.errors import ParamregError
 from paramreg.formats.discovery import LostWeights
 from paramreg.formats.drawing import save_drawing, to_dot
@@ -152,7 +152,8 @@ def convert(
 ) -> None:
     """Write a model or a checkpoint, with its values, in another format."""
     to, given = to or conversion.format_of(output), parse_shapes(shapes)
-    opened = Opener(allow_files, no_verify, max_memory).either(source, predict, given)
+    at_load = None if is_yaml(source) and to is conversion.Format.ONNX else given
+    opened = Opener(allow_files, no_verify, max_memory).either(source, predict, at_load)
     with terminal.working(f"Writing {output}"):
         if isinstance(opened, Loaded):
             opened.workspace(weights)

@@ -44,7 +44,7 @@ def write_model(
     path: Path, to: Format, source: Loaded, outputs: Sequence[str], shapes: dict[str, Shape]
 ) -> Sequence[Path]:
     """Write a model with its values, and return the files."""
-    _, model, ws = source
+    model, ws = source.model, source.ws
     if to in (Format.NETS, Format.TEXT):
         return save_nets(path, model, ws, outputs=outputs, text=to is Format.TEXT)
     if to is Format.ONNX:

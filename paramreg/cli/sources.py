@@ -3,13 +3,16 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from paramreg import load_checkpoint, load_nets, load_yaml
+from paramreg import load_checkpoint, load_nets
 from paramreg.cli import terminal
-from paramreg.errors import FormatError
+from paramreg.errors import FormatError, ParamregError, Site
 from paramreg.formats import files, predictor
 from paramreg.formats.checkpoint import Checkpoint
 from paramreg.formats.saving import contents
 from paramreg.formats.stored import Stored, Table
+from paramreg.formats.yaml import MAX_DEPTH, MAX_OPERATORS
+from paramreg.formats.yaml.builder import build_file
+from paramreg.formats.yaml.nodes import Limits
 from paramreg.graph import Shape
 from paramreg.graph.types import require_memory
 from paramreg.model import ModelHelper
@@ -33,6 +36,8 @@ class Loaded(NamedTuple):
     path: Path
     model: ModelHelper
     ws: Workspace
+    #: The lines of a YAML file that declare a parameter again on purpose.
+    reuses: frozenset[Site] = frozenset()
 
     def workspace(self, weights: Path | None = None) -> Workspace:
         """The workspace, once it is known to fit in memory, with the values in `weights`."""
@@ -69,31 +74,43 @@ class Opener(NamedTuple):
                     allow_files=self.allow_files,
                     max_memory=self.max_memory,
                 )
-            elif path.is_dir() or path.suffix.lower() in _CHECKPOINT_SUFFIXES:
+                return Loaded(path, model, ws)
+            if path.is_dir() or path.suffix.lower() in _CHECKPOINT_SUFFIXES:
                 raise FormatError(
                     f"{Checkpoint(path).path} is a checkpoint, which holds no net. Give a model, "
                     "and the checkpoint with --weights."
                 )
-            else:
-                model = load_yaml(path)
-                ws = Workspace(model, allow_files=self.allow_files, max_memory=self.max_memory)
-        return Loaded(path, model, ws)
+            if shapes:
+                raise ParamregError(
+                    f"{path} declares the shapes of its inputs, so --input applies only when "
+                    "converting it to ONNX."
+                )
+            model, reuses = build_file(path, Limits(MAX_OPERATORS, MAX_DEPTH))
+        ws = Workspace(model, allow_files=self.allow_files, max_memory=self.max_memory)
+        return Loaded(path, model, ws, reuses)
 
     def either(
         self, path: Path, predict: Path | None, shapes: dict[str, Shape] | None = None
     ) -> Loaded | Checkpoint:
         """A model or a checkpoint."""
-        if predict is not None or path.suffix.lower() in _YAML_SUFFIXES or _holds_nets(path):
+        if predict is not None or is_yaml(path) or _holds_nets(path):
             return self.model(path, predict, shapes)
         return Checkpoint(path)
+
+
+def is_yaml(path: Path) -> bool:
+    """Whether a file is named as a YAML model."""
+    return path.suffix.lower() in _YAML_SUFFIXES
 
 
 def _holds_nets(path: Path) -> bool:
     if path.is_dir():
         return any(path.glob("*init*.pb*")) or not any(path.glob("*.safetensors*"))
     suffix = path.suffix.lower()
-    if suffix in _YAML_SUFFIXES:
+    if is_yaml(path):
         return False
+    if suffix == ".onnx":
+        raise FormatError(f"paramreg writes ONNX but does not read it. Give the source of {path}.")
     with files.mapped(path) as data:
         is_init = "init" in path.name and suffix not in _CHECKPOINT_SUFFIXES
         return suffix in _NET_SUFFIXES or is_init or predictor.is_predictor(data)

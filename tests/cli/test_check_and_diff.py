@@ -43,6 +43,15 @@ def test_faults_of_a_model(cli):
     assert found(cli("check m.yaml --json")) == expected
 
 
+def test_a_declared_reuse_is_no_suspect_tie(cli):
+    lines = ["params: {w: [2]}", "steps:", "- Relu: {in: w}"]
+    lines.append("- param: {name: w, shape: [2], reuse: true}")
+    Path("m.yaml").write_text("\n".join(lines))
+    assert cli("check m.yaml") == (0, "No findings.\n", "")
+    Path("m.yaml").write_text("\n".join([*lines, "- param: {name: w, shape: [2]}"]))
+    assert "declared at 'm.yaml:1', 'm.yaml:5'," in cli("check m.yaml").out
+
+
 def write_pair(filled, predict):
     fill = 'op {{ type: "XavierFill" output: "{}" arg {{ name: "shape" {} }} }}'
     shapes = {"w": "ints: 2 ints: 2", "b": "ints: 2"}

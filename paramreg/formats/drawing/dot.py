@@ -114,7 +114,12 @@ class _Picture:
         kept = [index for index in range(len(self.scopes)) if index not in constants]
         scopes = [self.scopes[index] for index in kept]
         looks = [self._look(self.versions.ops[index], self.scopes[index]) for index in kept]
-        return {index: kept[twin] for index, twin in zip(kept, fold(looks, scopes))}
+        places, makers = {index: n for n, index in enumerate(kept)}, self.versions.producers
+        gaps = [
+            tuple(n - places.get(makers[value], n) for value in self.versions.reads[index])
+            for n, index in enumerate(kept)
+        ]
+        return {index: kept[twin] for index, twin in zip(kept, fold(looks, scopes, gaps))}
 
     def _look(self, op: Op, scope: Scope) -> object:
         """What must agree for two operators to be drawn as one."""

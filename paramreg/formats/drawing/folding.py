@@ -8,6 +8,8 @@ from itertools import takewhile
 from paramreg.graph import Versions
 
 Scope = tuple[str, ...]
+#: For each input of an operator, how many operators earlier it is made; 0 if by none.
+Gaps = tuple[int, ...]
 
 #: Fewer turns than this read better unfolded.
 _FEWEST_TURNS = 4
@@ -21,7 +23,7 @@ def common_scope(scopes: Sequence[Scope]) -> Scope:
 
 
 def constant_makers(versions: Versions, outputs: Sequence[str]) -> set[int]:
-    """The ConstantFills, and what only gives them a shape.
+    """The fills of constants, and what only gives them a shape.
 
     Without them the first step of an RNN, which makes its zero state, looks like the others.
     """
@@ -31,17 +33,19 @@ def constant_makers(versions: Versions, outputs: Sequence[str]) -> set[int]:
     results = set(needed)
     for index in reversed(range(len(versions.ops))):
         writes = versions.writes[index]
-        is_fill = versions.ops[index].type == "ConstantFill" and results.isdisjoint(writes)
+        kind = versions.ops[index].type
+        is_fill = kind.startswith(("ConstantFill", "GivenTensor")) and results.isdisjoint(writes)
         if is_fill or (needed.isdisjoint(writes) and not shaping.isdisjoint(writes)):
             found.add(index)
         (shaping if index in found else needed).update(versions.reads[index])
     return found
 
 
-def fold(looks: Sequence[Hashable], scopes: Sequence[Scope]) -> list[int]:
+def fold(looks: Sequence[Hashable], scopes: Sequence[Scope], gaps: Sequence[Gaps]) -> list[int]:
     """For each operator, the one that stands for it: its twin in the first turn, or itself.
 
-    Operators are twins if their `looks` are equal and they lie whole periods apart.
+    Operators are twins if their `looks` are equal, they lie whole periods apart, and they are
+    wired alike within their turns.
     """
     places = defaultdict(list)
     for index, look in enumerate(looks):
@@ -53,7 +57,7 @@ def fold(looks: Sequence[Hashable], scopes: Sequence[Scope]) -> list[int]:
         first = bisect_right(alike, start)
         period, end = 1, start
         for candidate in (other - start for other in alike[first : first + _PERIODS_TRIED]):
-            reach = _reach(looks, start, candidate)
+            reach = _reach(looks, gaps, start, candidate)
             if reach > end and reach - start >= _FEWEST_TURNS * candidate:
                 period, end = candidate, reach
         if end == start:
@@ -65,16 +69,23 @@ def fold(looks: Sequence[Hashable], scopes: Sequence[Scope]) -> list[int]:
             key=lambda i: len(common_scope([scopes[i + period - 1], scopes[i + period]])),
         )
         end -= (end - start) % period
-        inner = fold(looks[start : start + period], scopes[start : start + period])
+        turn = slice(start, start + period)
+        inner = fold(looks[turn], scopes[turn], gaps[turn])
         for index in range(start, end):
             twins[index] = start + inner[(index - start) % period]
         start = end
     return twins
 
 
-def _reach(looks: Sequence[Hashable], start: int, period: int) -> int:
+def _reach(looks: Sequence[Hashable], gaps: Sequence[Gaps], start: int, period: int) -> int:
     """The end of the stretch from `start` that has this period."""
     end = start + period
     while end < len(looks) and looks[end] == looks[end - period]:
+        place = (end - start) % period
+        if any(
+            a != b and (0 < a <= place or 0 < b <= place)
+            for a, b in zip(gaps[end], gaps[end - period])
+        ):
+            break
         end += 1
     return end

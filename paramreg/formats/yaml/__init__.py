@@ -5,9 +5,11 @@ from paramreg.model import ModelHelper
 
 __all__ = ["load_yaml"]
 
+MAX_OPERATORS, MAX_DEPTH = 5_000_000, 32
+
 
 def load_yaml(
-    path: PathLike, *, max_operators: int = 5_000_000, max_depth: int = 32
+    path: PathLike, *, max_operators: int = MAX_OPERATORS, max_depth: int = MAX_DEPTH
 ) -> ModelHelper:
     """The model that a YAML file describes. Errors name the file and the line.
 
@@ -17,4 +19,4 @@ def load_yaml(
     from paramreg.formats.yaml.builder import build_file
     from paramreg.formats.yaml.nodes import Limits
 
-    return build_file(path, Limits(max_operators, max_depth))
+    return build_file(path, Limits(max_operators, max_depth)).model

@@ -16,6 +16,10 @@ class Blobs:
         self.labels: dict[str, BlobReference | None] = {}
         #: The results of the step before. The next step reads the first, unless it says otherwise.
         self.previous: tuple[BlobReference, ...] = ()
+        #: For a result of a layer, a block or a group, the latest label that `out` gave it.
+        self.out_names: dict[str, str] = {}
+        #: What `unroll` gives besides its outputs.
+        self.last_states: set[str] = set()
 
     def label(self, name: str, blob: BlobReference | None) -> None:
         """Let `name`, in the current scope, stand for `blob`."""
@@ -53,3 +57,25 @@ class Blobs:
         if not self.previous:
             raise reader.error(f"{reader} has no step before it. Name its input with 'in'.")
         return self.previous[0]
+
+    def set_outputs(self, node: Node) -> None:
+        """Make the blobs that a name or a list names the model's outputs."""
+        self._model.outputs = [self._as(values.text(item), self.one(item)) for item in node.items()]
+
+    def set_default_outputs(self) -> None:
+        """Name the unread results as `out` did, and leave out last states that it did not name."""
+        unread = self._model.outputs
+        outputs = [
+            self._as(self.out_names.get(name, name), BlobReference(name, self._model.net))
+            for name in unread
+            if name in self.out_names or name not in self.last_states
+        ]
+        if outputs != unread:
+            self._model.outputs = outputs
+
+    def _as(self, label: str, blob: BlobReference) -> BlobReference:
+        """`blob`, under the name `label` if that stands for it and no other blob has it."""
+        net = self._model.net
+        if self.labels.get(label) == blob and net.draft.unused_name(label) == label:
+            blob = net.Alias(blob, label)
+        return blob

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from paramreg.errors import FormatError
+from paramreg.errors import FormatError, Site
 from paramreg.formats.files import PathLike
 from paramreg.formats.yaml import steps, values
 from paramreg.formats.yaml.blobs import Blobs
@@ -29,7 +29,14 @@ _PARAM_READERS: dict[str, values.Reader] = {
 }
 
 
-def build_file(path: PathLike, limits: Limits) -> ModelHelper:
+class Built(NamedTuple):
+    """A model, and the lines that declare a parameter with `reuse: true`."""
+
+    model: ModelHelper
+    reuses: frozenset[Site]
+
+
+def build_file(path: PathLike, limits: Limits) -> Built:
     """The model in a file."""
     try:
         return _build(read_document(os.fspath(path), limits), Path(path).stem, limits)
@@ -37,7 +44,7 @@ def build_file(path: PathLike, limits: Limits) -> ModelHelper:
         raise FormatError(f"{path}: It nests more deeply than Python can follow.") from None
 
 
-def _build(root: Node, stem: str, limits: Limits) -> ModelHelper:
+def _build(root: Node, stem: str, limits: Limits) -> Built:
     fields = root.fields("A model", steps.MODEL_KEYS, ["steps"])
     variables = Variables({}, limits)
     for name, entry in fields["vars"].entries().items() if "vars" in fields else ():
@@ -58,8 +65,12 @@ def _build(root: Node, stem: str, limits: Limits) -> ModelHelper:
             builder.declare_all(kind, fields.get(f"{kind}s"))
         builder.run(main, variables)
     if "outputs" in fields:
-        builder.set_outputs(fields["outputs"])
-    return model
+        with fields["outputs"].blamed():
+            builder.blobs.set_outputs(fields["outputs"])
+    else:
+        with root.blamed():
+            builder.blobs.set_default_outputs()
+    return Built(model, frozenset(builder.reuses))
 
 
 def _sharing(node: Node | None) -> ExitStack:
@@ -85,6 +96,7 @@ class _Builder:
     def __init__(self, model: ModelHelper, limits: Limits) -> None:
         self.model, self.net, self.limits = model, model.net, limits
         self.blobs = Blobs(model)
+        self.reuses: set[Site] = set()
 
     def run(self, step: Step, variables: Variables) -> None:
         if step.kind == "group" and step.block is None:
@@ -113,17 +125,6 @@ class _Builder:
         if len(self.model.inputs) > 1:
             self.blobs.previous = ()
 
-    def set_outputs(self, node: Node) -> None:
-        """An output that is written as a label gets a blob of that name."""
-        outputs = []
-        with node.blamed():
-            for item in node.items():
-                name, blob = values.text(item), self.blobs.one(item)
-                if name in self.blobs.labels and self.net.draft.unused_name(name) == name:
-                    blob = self.net.Alias(blob, name)
-                outputs.append(blob)
-            self.model.outputs = outputs
-
     def _declare(self, kind: str, fields: Fields) -> None:
         name, shape = values.text(fields["name"]), values.shape(fields["shape"])
         args = values.arguments(fields, _PARAM_READERS)
@@ -131,7 +132,9 @@ class _Builder:
         if kind == "input":
             self.blobs.previous = (self.model.input(name, shape, **args),)
         else:
-            self.model.create_param(name, shape, args.pop("init", None), **args)
+            blob = self.model.create_param(name, shape, args.pop("init", None), **args)
+            if args.get("reuse"):
+                self.reuses.add(self.model.registry.requests(blob)[-1].site)
 
     def _operator(self, step: Step, fields: Fields) -> None:
         definition = OPERATORS[step.kind]
@@ -166,6 +169,7 @@ class _Builder:
         made = layer(self.model, inputs[0], name, **args)
         if step.kind == "unroll":
             blobs.previous = (made[0], *(part for state in made[1] for part in state))
+            blobs.last_states.update(blobs.previous[1:])
         else:
             blobs.previous = made[1] if isinstance(made, tuple) else (made,)
         blobs.label(name, blobs.previous[0])
@@ -187,6 +191,7 @@ class _Builder:
             raise node.error(f"'out' has {len(names)} names for {len(results)} results.")
         for name, blob in zip(names, results):
             self.blobs.label(name, blob)
+            self.blobs.out_names[blob] = current_scope() + name
 
     def _use(self, step: Step, block: Block, variables: Variables) -> None:
         blobs = self.blobs

@@ -67,7 +67,8 @@ def test_layers_without_scopes_are_folded_only_where_they_are_alike():
 
 def test_folds_nest():
     looks = list("x" + "abbbb" * 4 + "y")
-    assert fold(looks, [(str((i - 1) // 5),) for i in range(22)]) == [0, *[1, 2, 2, 2, 2] * 4, 21]
+    scopes = [(str((i - 1) // 5),) for i in range(22)]
+    assert fold(looks, scopes, [(1,)] * 22) == [0, *[1, 2, 2, 2, 2] * 4, 21]
 
 
 @needs_dot
@@ -87,3 +88,25 @@ def test_without_graphviz_only_dot_is_written(tmp_path, monkeypatch):
         save_drawing(tmp_path / "a.svg", "digraph {}")
     save_drawing(tmp_path / "a.dot", "digraph {}")
     assert [path.name for path in tmp_path.iterdir()] == ["a.dot"]
+
+
+@needs_dot
+def test_steps_with_lengths_are_folded_without_their_constants():
+    model = pr.ModelHelper("padded")
+    x, lengths = model.input("x", (None, 6, 3)), model.input("lengths", (None,), "int32")
+    model.outputs = [layers.unroll(model, x, "rnn", 5, cell="rnn", lengths=lengths)[0]]
+    boxes, nodes = parsed(model)
+    assert "step_0 … step_5  × 6" in boxes
+    assert sum(label.startswith("Tanh") for label, _ in nodes) == 1
+    assert not [label for label, _ in nodes if "Fill" in label]
+
+
+@needs_dot
+def test_a_shortcut_is_not_folded_with_layers_that_only_look_like_it():
+    model = pr.ModelHelper("residual")
+    net, x = model.net, model.input("x", (None, 3))
+    x = net.Add([net.Tanh(x), layers.fc(model, x, "shortcut", 3)])
+    for depth in range(5):
+        x = net.Add([layers.fc(model, net.Tanh(x), f"fc{depth}", 3), x])
+    titles = [label.split(" →")[0] for label, _ in parsed(model)[1] if label.startswith("FC")]
+    assert titles == ["FC shortcut_w  3×3 shortcut_b  3", "FC  × 5 fc0_w  3×3 fc0_b  3"]

@@ -114,7 +114,7 @@ def test_limits_can_be_changed(load):
     with pytest.raises(pr.FormatError, match="max_operators"):
         load(ten, max_operators=9)
     deep = START + "- " + "[" * 40 + "Relu" + "]" * 40
-    assert len(load(deep, max_depth=50).net) == 1
+    assert len(load(deep, max_depth=50).net.ops) == 1
     with pytest.raises(pr.FormatError, match="max_depth"):
         load(deep)
 

@@ -173,3 +173,26 @@ def test_layer_sizes_are_those_of_the_layers(kind):
 def test_pyyaml_is_imported_on_first_use():
     code = "import sys, paramreg.formats.yaml; sys.exit('yaml' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_default_outputs_go_by_their_out_names(load):
+    model = load(
+        """
+        inputs: {x: [null, 4]}
+        steps:
+          - fc: {name: a, dim_out: 2, out: logits}
+          - fc: {name: b, in: x, dim_out: 3, out: lost}
+          - fc: {name: c, in: x, dim_out: 5, out: lost}
+          - Relu: {out: y}
+        """
+    )
+    assert model.outputs == ["logits", "b", "y"]
+    got = pr.Workspace(model).run(model.net, {"x": np.ones((1, 4))}, ["logits", "a"])
+    np.testing.assert_array_equal(got["logits"], got["a"])
+
+
+@pytest.mark.parametrize(("out", "outputs"), [("", ["rnn"]), (", out: [y, h]", ["h", "y"])])
+def test_the_last_states_of_unroll_are_outputs_only_if_named(load, out, outputs):
+    inputs = "inputs: {x: [null, 3, 4], n: {shape: [null], dtype: int32}}"
+    model = load(f"{inputs}\nsteps:\n- unroll: {{name: rnn, in: x, dim_out: 2, lengths: n{out}}}")
+    assert model.outputs == outputs
