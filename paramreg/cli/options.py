@@ -69,7 +69,7 @@ MaxMemory = Annotated[
     Option(
         parser=parse_bytes,
         metavar="SIZE",
-        help="The most that fills may request, such as 8GiB. By default, the physical memory.",
+        help="The most that a file may ask for, such as 8GiB. By default, the physical memory.",
         rich_help_panel=_LOADING,
     ),
 ]

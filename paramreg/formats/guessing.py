@@ -87,23 +87,40 @@ class Survey:
         ]
         # Most exporters write placeholders for all inputs or for none.
         all_filled = all(name in self.made for name in candidates)
-        found = {*stated, *(name for name in candidates if self._is_input(name, all_filled))}
-        if not found and not parameters:  # Some save a sample of the data as if it were a weight.
-            data = [name for name in candidates if any(not use.position for use in self.uses[name])]
-            found = (
-                {max(data, key=lambda n: (self._reaches_a_layer(n), self.made[n].size))}
-                if data
-                else set()
-            )
+        has_placeholders = any(n in self.made and self.made[n].is_placeholder for n in candidates)
+        found = {
+            *stated,
+            *(n for n in candidates if self._is_input(n, all_filled, has_placeholders)),
+        }
+        if not found and not parameters:
+            found = self._likeliest(candidates)
         return [name for name in self.uses if name in found]
 
-    def _is_input(self, name: str, all_filled: bool) -> bool:
+    def _likeliest(self, candidates: list[str]) -> set[str]:
+        """Some exporters save a sample of the data as if it were a weight."""
+
+        def likelihood(name: str) -> tuple[bool, ...]:
+            made, uses = self.made[name], self.uses[name]
+            is_ids = all(use.role == "index" for use in uses)
+            is_first = any(use.position == 0 and len(use.op.inputs) > 1 for use in uses)
+            return made.is_placeholder, is_ids or self._reaches_a_layer(name), is_first
+
+        ranks = {
+            n: likelihood(n) for n in candidates if all(u.role != "table" for u in self.uses[n])
+        }
+        top = max(ranks.values(), default=(False, False))
+        best = [name for name, rank in ranks.items() if rank == top]
+        # Each tower has an input. Among other equals, the largest is the likeliest.
+        return set(best if top[1] else sorted(best, key=lambda n: -self.made[n].size)[:1])
+
+    def _is_input(self, name: str, all_filled: bool, has_placeholders: bool) -> bool:
         made = self.made.get(name)
         if made is None or made.type.shape == (0,):
             return True
         roles = {use.role for use in self.uses[name]}
         if not made.is_placeholder:
-            return all_filled and made.is_blank and self._reaches_a_layer(name)
+            is_data = roles == {"index"} or self._reaches_a_layer(name)
+            return all_filled and not has_placeholders and made.is_blank and is_data
         # A given [1] of zero is more likely a trained scalar than a placeholder.
         is_scalar = made.type.shape == (1,) and made.ops[-1].type != "ConstantFill"
         is_likely = all_filled and (roles == {"index"} or (roles == {""} and not is_scalar))

@@ -94,7 +94,7 @@ def load_checkpoint(
         warn(f"No name in {file.path} is one of the model's, so nothing was loaded.")
 
     spare = inherited(file, registry, heirs, is_whole=not missing)
-    state = {name: spare.pop(name).value for name in list(spare) if name in registry.blobs}
+    state = {n: spare.entries.pop(n).value for n in list(spare.entries) if n in registry.blobs}
     _refuse_misfits(file, registry, state, "has other training state")
     fresh = [
         blob.name
@@ -105,7 +105,7 @@ def load_checkpoint(
     if (
         fresh
         and not state.keys() - {p.master for p in registry.values()}
-        and any(":" in name for name in spare)
+        and any(":" in name for name in spare.entries)
     ):
         warn(
             f"{file.path} holds another optimizer's state, so {fresh[0]!r} and the like start "

@@ -9,6 +9,7 @@ from paramreg.formats.files import PathLike, as_path
 from paramreg.formats.stored import Stored, Table
 from paramreg.params import Parameter, Role
 from paramreg.runtime import Workspace
+from paramreg.runtime.spare import Spare, following
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -26,11 +27,6 @@ def renamer(rename: Rename) -> Callable[[str], str | None]:
         return result if result is None else str(result)
 
     return apply
-
-
-def following(state: str, owner: str, new_owner: str) -> str:
-    """The name of a master or of state, after its parameter is renamed."""
-    return new_owner + state.removeprefix(owner) if state.startswith(owner) else state
 
 
 def save_checkpoint(
@@ -105,9 +101,11 @@ def contents(
         return tensors, table
 
     table.random = list(ws.held.random_state)
-    table.optimizers = {label: use.purpose for label, use in ws.registry.optimizers.items()}
-    spare = ws.held.spare if ws.registry.job.size == 1 else {}  # A rank has only its rows of it.
-    kept = {name: (owner, Stored.of(value)) for name, (owner, value) in spare.items()}
+    # A rank has only its own rows of the state that no optimizer has claimed.
+    spare = ws.held.current_spare() if ws.registry.job.size == 1 else Spare()
+    purposes = {label: use.purpose for label, use in ws.registry.optimizers.items()}
+    table.optimizers = dict(sorted((spare.purposes | purposes).items()))
+    kept = {name: (owner, Stored.of(value)) for name, (owner, value) in spare.entries.items()}
     kept.update((p.name, (p.owner, _stored(ws, p))) for p in blobs if p.role is not Role.PARAMETER)
     for name, (owner, stored) in sorted(kept.items(), key=lambda item: item[0]):
         if owner is None or owner in stored_as:

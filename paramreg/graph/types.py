@@ -95,7 +95,7 @@ def as_dtype(value: Any) -> DType:
 def as_shape(value: Any, *, free: bool = False) -> Shape:
     """A shape from a user's integer or sequence. `free` allows `None` for a dimension."""
     try:
-        dims = value if isinstance(value, Iterable) else (value,)
+        dims = (value,) if isinstance(value, int | np.integer) else value
         shape = tuple([None if free and dim is None else operator.index(dim) for dim in dims])
     except TypeError:
         kinds = "integers or None" if free else "integers"

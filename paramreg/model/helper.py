@@ -210,13 +210,18 @@ class ModelHelper:
     def unfreeze(self, params: Selection) -> None:
         """Undo `freeze`. Gradients in `.net` that took those statistics as fixed are removed."""
         draft, chosen = self.net.draft, self._selected(params, "unfreeze")
-        draft.frozen = frozenset(n for n in draft.frozen if draft.canonical(n) not in chosen)
         thawed = chosen & self._frozen_for_gradients
         if any(not thawed.isdisjoint(op.outputs) for op in draft.ops):
             forward = partial.without(draft.ops, gradients=True)
+            if len(forward) < sum(not op.is_gradient for op in draft.ops):
+                raise ParamregError(
+                    f"Operators of {self.name!r} use gradients that took the statistics of "
+                    f"{listing(sorted(thawed), 3)} as fixed. Unfreeze before add_gradients."
+                )
             draft.truncate(0)
             draft.extend(forward)
             self.gradients, self._frozen_for_gradients = {}, set()
+        draft.frozen = frozenset(n for n in draft.frozen if draft.canonical(n) not in chosen)
 
     def _selected(self, params: Selection, action: str) -> set[str]:
         names = {self.param_info(name).name for name in as_names(params)}

@@ -8,6 +8,7 @@ from typing import Any
 from paramreg.errors import ParamregError, call_site, did_you_mean, expect, listing
 from paramreg.graph import GradientSlice, fresh_name
 from paramreg.graph.collector import collector_paused
+from paramreg.graph.streams import stream_key
 from paramreg.graph.types import FLOAT16
 from paramreg.init import External, Half
 from paramreg.model import ModelHelper, Net, gradients
@@ -18,7 +19,7 @@ from paramreg.optim.forward import for_training
 from paramreg.optim.schedules import Schedule
 from paramreg.optim.selection import Settings, select
 from paramreg.optim.updates import Updates, values_of, with_values, working_dtype
-from paramreg.params import Parameter, Registry
+from paramreg.params import Parameter
 from paramreg.params.initializer import Recorded
 from paramreg.params.registry import Change, OptimizerUse
 
@@ -140,10 +141,11 @@ class Optimizer:
             if clip_norm is not None:
                 found = emit.clip(found, clip_norm)
             for name, gradient in found.items():
-                self._update(emit, _with_master(registry, name), gradient, selected[name])
+                self._update(emit, _with_master(model, name), gradient, selected[name])
 
             net = net_of(model.net.draft.derive(f"{model.name}_train", [*ops, *emit.ops]))
-            purpose = " ".join([self.label, model.name, *(name for name, _ in losses)])
+            words = [self.label, model.name, *(name for name, _ in losses)]
+            purpose = f"{' '.join(words)} {stream_key(*sorted(found)):x}"
             registry.optimizers[emit.stem] = OptimizerUse(purpose, frozenset(found))
             model.param_init_net.draft.requested.update(dict.fromkeys(emit.declared))
             adopt_gradients(model, gradients.Gradients(net, result.gradients))
@@ -196,13 +198,15 @@ def _widened(emit: Updates, parameter: Parameter, gradient: Gradient) -> Gradien
     return with_values(gradient, values)
 
 
-def _with_master(registry: Registry, name: str) -> Parameter:
+def _with_master(model: ModelHelper, name: str) -> Parameter:
     """A parameter, given a master now if it is float16 and has none: small steps would vanish."""
-    parameter = registry[name]
+    registry, parameter = model.registry, model.registry[name]
     if parameter.dtype == FLOAT16 and parameter.master is None:
         ops = parameter.init_ops(registry.seed)
         initializer = Half(Recorded(ops, name) if ops else External())
         original = parameter.original or (parameter.initializer if ops else None)
-        parameter = registry.declare(parameter._replace(initializer=initializer, original=original))
-        registry.changes.append(Change(str(parameter.master), name))
+        master = model.net.draft.unused_name(f"{name}_fp32")
+        parameter = parameter._replace(initializer=initializer, original=original, master=master)
+        registry.declare(parameter)
+        registry.changes.append(Change(master, name))
     return parameter

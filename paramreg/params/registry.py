@@ -18,7 +18,7 @@ class Change(NamedTuple):
 
     #: A blob that is gone, after a tie; or a new one, with the blob that gives it its value.
     name: str
-    split_from: str | None = None
+    source: str | None = None
     #: If the blob stays, but is now split over ranks: the rows that this one keeps.
     rows: range | None = None
     #: If the blob stays, but now has another initializer.
@@ -28,7 +28,7 @@ class Change(NamedTuple):
 class OptimizerUse(NamedTuple):
     """One call of `minimize`."""
 
-    #: Its kind, model and losses, which tell it from the others in a checkpoint.
+    #: Its kind, model, losses and parameters, which tell it from the others in a checkpoint.
     purpose: str
     stepped: frozenset[str]
 

@@ -54,6 +54,11 @@ class Call:
         missing = [name for name in self.stored if name not in own]
         if missing:
             raise ParamregError(f"{draft.title} needs a feed for {listing(missing)}.")
+        written = {n for n in own if versions.final.get(n) != versions.external.get(n)}
+        #: The float16 parameters that the net writes without their masters.
+        self.bypassed = [
+            p for n in written if (p := registry.blobs[n]).master and p.master not in written
+        ]
         self._input_types = draft.input_types
         # numpy's default float is not Caffe2's. Where no dtype is declared, the weights decide.
         dtypes = {blob.dtype for blob in registry.blobs.values()}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,15 +11,10 @@ from paramreg.graph import Array, TensorType
 from paramreg.graph.types import FLOAT16, FLOAT32
 from paramreg.ops.context import Environment
 from paramreg.params import Initializer, Parameter, Registry, Role
+from paramreg.params.registry import Change
 from paramreg.runtime import initial
 from paramreg.runtime.cells import Cell, Store
-
-
-class Spare(NamedTuple):
-    """State from a checkpoint, for an optimizer that has not been made yet."""
-
-    owner: str | None
-    value: Array
+from paramreg.runtime.spare import Spare
 
 
 class Values:
@@ -28,7 +23,8 @@ class Values:
     def __init__(self, registry: Registry, environment: Environment) -> None:
         self.registry, self.environment = registry, environment
         self.store = Store()
-        self.spare: dict[str, Spare] = {}
+        self.spare = Spare()
+        self._optimizers_seen = 0
         self._random_seed = registry.seed
         self._changes_seen = len(registry.changes)
 
@@ -44,18 +40,43 @@ class Values:
     def cells(self) -> dict[str, Cell]:
         """The cells that exist, after catching up with the registry's changes."""
         cells, changes = self.store.cells, self.registry.changes
+        if self._optimizers_seen != len(self.registry.optimizers):
+            self._optimizers_seen = len(self.registry.optimizers)
+            self.spare.relabel(self.registry)
         while self._changes_seen < len(changes):
-            name, source, rows, is_stale = changes[self._changes_seen]
             self._changes_seen += 1
-            if is_stale and not (name in cells and cells[name].is_initial):
-                continue
-            whole = cells.pop(name, None)
-            if whole is not None and rows is not None:
-                cells[name] = _owning(whole.read()[rows.start : rows.stop].copy())
-            if source in cells and name not in self.spare:
-                blob = self.registry.blobs.get(name)
-                cells[name] = cells[source].fork(blob.dtype if blob else None)
+            self._follow(changes[self._changes_seen - 1])
         return cells
+
+    def _follow(self, change: Change) -> None:
+        cells, name, rows = self.store.cells, change.name, change.rows
+        if change.is_stale and not (name in cells and cells[name].is_initial):
+            return
+        whole = cells.pop(name, None)
+        if whole is not None and rows is not None:
+            cells[name] = _owning(whole.read()[rows.start : rows.stop].copy())
+        blob = self.registry.blobs.get(name)
+        if change.source is None or blob is None:
+            return
+        if blob.role is Role.PARAMETER:
+            self.spare.fork(change.source, name)
+        if change.source in cells and not self._is_true_master(name):
+            cells[name] = cells[change.source].fork(blob.dtype)
+
+    def _is_true_master(self, name: str) -> bool:
+        """Whether this is a spare master that still rounds to the value of its parameter."""
+        owner, value = self.spare.entries.get(name, (None, None))
+        if value is None or owner not in self.store.cells:
+            return False
+        return np.array_equal(value.astype(FLOAT16), self.store.cells[owner].read(), equal_nan=True)
+
+    def current_spare(self) -> Spare:
+        """The spare state, less the masters of parameters that have changed since."""
+        self.cells()
+        entries = self.spare.entries
+        masters = [n for n, entry in entries.items() if n.startswith(f"{entry.owner}_fp32")]
+        stale = {name for name in masters if not self._is_true_master(name)}
+        return Spare({n: e for n, e in entries.items() if n not in stale}, self.spare.purposes)
 
     def cell(self, parameter: Parameter) -> Cell:
         """A blob's cell, made now if it is new."""
@@ -65,8 +86,8 @@ class Values:
         return cells[parameter.name]
 
     def _first_cell(self, parameter: Parameter) -> Cell:
-        if parameter.name in self.spare:
-            spares = {name: spare.value for name, spare in self.spare.items()}
+        if parameter.name in self.spare.entries:
+            spares = {name: entry.value for name, entry in self.spare.entries.items()}
             value = self._own_rows(parameter.name, spares)
             if parameter.held().type.admits(TensorType.of(value)):
                 return Cell(value)
@@ -94,7 +115,7 @@ class Values:
     def rows(self, parameter: Parameter, index: Any) -> Array:
         """Some rows of a value, making or reading no others."""
         choose = functools.partial(_row_ids, parameter.name, index)
-        is_made = parameter.name in self.cells() or parameter.name in self.spare
+        is_made = parameter.name in self.cells() or parameter.name in self.spare.entries
         ops = [] if is_made else parameter.init_ops(self.registry.seed)
         if not initial.is_elementwise(ops):
             return self.cell(parameter).rows(choose)
@@ -112,7 +133,10 @@ class Values:
         elif parameter.master:
             cells[parameter.master] = _owning(value.astype(FLOAT32))
         self.cells().update(cells)
-        self.spare.pop(f"{parameter.name}_fp32", None)
+
+    def refresh_master(self, parameter: Parameter) -> None:
+        """Start a float16 parameter's master from the value that a net wrote to the parameter."""
+        self.store.cells[str(parameter.master)] = self.store.cells[parameter.name].fork(FLOAT32)
 
     def reinitialize(self, parameters: Iterable[Parameter], chosen: Initializer | None) -> None:
         """Forget values and their state. `chosen` draws new ones, on each name's own stream."""
@@ -136,13 +160,13 @@ class Values:
             f"{label}/" for label, use in registry.optimizers.items() if use.stepped <= names
         }
         owners = {name: blob.owner for name, blob in registry.blobs.items()}
-        owners.update((name, spare.owner) for name, spare in self.spare.items())
+        owners.update((name, entry.owner) for name, entry in self.spare.entries.items())
         for name, owner in owners.items():
             is_counter = name not in registry.blobs or registry.blobs[name].role is Role.STATE
             is_restarted = is_counter and not owner and name.startswith(tuple(restarted))
             if name in names or owner in names or is_restarted:
                 cells.pop(name, None)
-                self.spare.pop(name, None)
+                self.spare.entries.pop(name, None)
         for target, value in drawn:
             self.set(target, value)
 
@@ -150,7 +174,7 @@ class Values:
         self,
         values: Mapping[str, Array],
         reset: Iterable[str],
-        spare: Mapping[str, Spare],
+        spare: Spare,
         *,
         is_whole: bool,
     ) -> None:
@@ -166,8 +190,9 @@ class Values:
         cells.update({n: Cell.deferred(value, blobs[n].dtype) for n, value in sources.items()})
         for name in reset:
             cells.pop(name, None)
-        kept = {} if is_whole else {n: s for n, s in self.spare.items() if s.owner not in values}
-        self.spare = {**kept, **spare}
+        earlier = Spare() if is_whole else self.spare
+        kept = {n: entry for n, entry in earlier.entries.items() if entry.owner not in values}
+        self.spare = Spare(kept | spare.entries, earlier.purposes | spare.purposes)
         store.torn = was_torn and not is_whole
 
     def _own_rows(self, name: str, loaded: Mapping[str, Array]) -> Array:

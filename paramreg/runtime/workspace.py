@@ -26,7 +26,7 @@ class Workspace:
     the first model's net that it runs, or else holds whatever it is given and init nets make.
 
     `allow_files` lets operators such as Save open files. `max_memory` is the most bytes that one
-    fill may ask for, by default the physical memory. `plan_memory` and `rewrite` turn off the
+    operator may ask for, by default the physical memory. `plan_memory` and `rewrite` turn off the
     memory plan and the rewrites for speed, to compare with.
     """
 
@@ -88,6 +88,10 @@ class Workspace:
     def keys(self) -> list[str]:
         """The canonical names of the parameters, so that `dict(ws)` is a snapshot of all."""
         return list(self)
+
+    def items(self) -> Iterator[tuple[str, Array]]:
+        """Each parameter's canonical name with a snapshot of it."""
+        return ((name, self[name]) for name in self)
 
     def __getitem__(self, name: str) -> Array:
         """A read-only snapshot of a parameter, a master or a piece of state."""
@@ -175,6 +179,8 @@ class Workspace:
         seed, runs = held.random_state
         environment = replace(held.environment, entropy=(seed, registry.job.rank, runs))
         results = call.plan.run(held.store, fed, environment)
+        for parameter in call.bypassed:
+            held.refresh_master(parameter)
         if call.keeps_all:
             for name, value in results.items():
                 self[name] = value

@@ -261,18 +261,22 @@ def test_version_1_still_opens(kind):
     assert ws["left/fc2_w:adamw/step"] == 2
 
 
-def test_state_finds_its_optimizer_in_whatever_order_they_were_made(tmp_path):
-    def build(order):
-        model = siamese()
-        nets = {loss: optim.Adam(0.1).minimize(model, loss) for loss in order}
-        return nets["loss"], pr.Workspace(model)
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_state_finds_its_optimizer_in_whatever_order_they_were_made(loads_first, tmp_path):
+    def optimizers(model, order):
+        jobs = [("loss", None), ("left/fc2", None), ("loss", ["left/fc1_w"])][::order]
+        return [optim.Adam(0.1).minimize(model, job[0], params=job[1]) for job in jobs][::order]
 
-    (train, ws), (other_train, other) = build(["loss", "left/fc2"]), build(["left/fc2", "loss"])
-    ws.run(train, images())
+    models = siamese(), siamese()
+    nets, (ws, other) = optimizers(models[0], 1), map(pr.Workspace, models)
+    for net in nets:
+        ws.run(net, images())
     pr.save_checkpoint(tmp_path / "c", ws)
+    other_nets = [] if loads_first else optimizers(models[1], -1)
     pr.load_checkpoint(tmp_path / "c", other)
-    ws.run(train, images(1))
-    other.run(other_train, images(1))
+    for net, other_net in zip(nets, other_nets or optimizers(models[1], -1), strict=True):
+        ws.run(net, images(1))
+        other.run(other_net, images(1))
     assert_same(dict(ws), dict(other))
 
 
@@ -304,3 +308,41 @@ def test_a_partial_or_transformed_load_starts_counters_and_state_afresh(tmp_path
     )
     steps = [other[n] for n in ("adamw/iteration", "left/fc2_w:adamw/step", "left/bn_s:adamw/step")]
     assert steps == [0, 0, 1]
+
+
+def test_untying_before_or_after_loading_inherits_the_same_state(tmp_path):
+    model = siamese()
+    ws = pr.Workspace(model)
+    ws.run(optim.Adam(0.1).minimize(model, "loss"), images())
+    pr.save_checkpoint(tmp_path / "c", ws)
+    results = []
+    for order in (1, -1):
+        model = siamese()
+        ws = pr.Workspace(model)
+        for action, *args in [
+            (model.untie, "right/fc1_w"),
+            (pr.load_checkpoint, tmp_path / "c", ws),
+        ][::order]:
+            action(*args)
+        ws.run(optim.Adam(0.1).minimize(model, "loss"), images(1))
+        results.append(values(ws))
+    assert_same(*results)
+    assert results[0]["right/fc1_w:adam/step"] == 2
+
+
+@pytest.mark.parametrize("overwritten", [False, True])
+def test_a_master_from_a_file_counts_only_while_it_fits_its_parameter(overwritten, tmp_path):
+    def build():
+        model = pr.ModelHelper("m")
+        model.net.Copy(model.create_param("w", (), init.Constant(1), dtype="float16"), "loss")
+        return model, pr.Workspace(model)
+
+    model, ws = build()
+    ws.run(optim.SGD(0.3).minimize(model, "loss"))
+    pr.save_checkpoint(tmp_path / "c", ws)
+    model, ws = build()
+    pr.load_checkpoint(tmp_path / "c", ws)
+    if overwritten:
+        ws.run(model.param_init_net)
+    ws.run(optim.SGD(0).minimize(model, "loss"))
+    assert ws["w_fp32"] == np.float32(1 if overwritten else 0.7)

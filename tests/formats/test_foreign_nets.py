@@ -212,6 +212,9 @@ def test_unknown_fields_and_fills_survive_resaving(tmp_path):
         ws.run(model.net, {"x": 1})
 
 
+IDS = fill("ids", [1], [1], "GivenTensorIntFill").replace("floats", "ints")
+
+
 def node(kind, inputs, output):
     return f'op {{ type: "{kind}" input: {inputs.split()} output: "{output}" }}\n'
 
@@ -223,6 +226,19 @@ def node(kind, inputs, output):
         (fill("d", [1]), node("Scale", "d", "x") + FC + node("Add", "y z", "s"), ["d", "z"], []),
         (fill("x", [1, 2]) + fill("z", [1, 2]), FC + node("FC", "z w b", "s"), ["x", "z"], []),
         (fill("x", [1]) + fill("gate", [1], [0]), FC + node("Mul", "gate y", "s"), ["x"], []),
+        (
+            fill("x", [1], [0]) + fill("pos", [1, 2]),
+            node("Add", "pos x", "h") + node("FC", "h w b", "y"),
+            ["x"],
+            [],
+        ),
+        (
+            fill("x", [1, 2], [1, 2]) + fill("z", [1, 2], [3, 4]),
+            FC + node("FC", "z w b", "s"),
+            ["x", "z"],
+            [],
+        ),
+        (IDS, node("Gather", "w ids", "x") + FC, ["ids"], []),
         (fill("k", [], [255]), node("Div", "d k", "x") + FC, ["d"], ["k"]),
         (fill("anchor", [2], [1, 2]), FC + node("Propose", "y anchor", "s"), ["x"], ["anchor"]),
     ],

@@ -74,11 +74,11 @@ def test_large_bags_match_a_sum_per_bag(kind, sparse):
     np.testing.assert_allclose(got, expected, 1e-5)
 
 
-def test_a_half_table_gives_float32_sums_and_a_half_gradient():
+def test_a_half_table_gives_float32_sums_and_merges_its_gradient_in_float32():
     inputs = [TABLE.astype("float16"), [3, 1], [2]]
     gradient, blobs = table_gradient("SparseLengthsSum", inputs, TABLE[:1])
     np.testing.assert_array_equal(blobs["y"], TABLE[[3]] + TABLE[[1]], strict=True)
-    assert blobs[gradient.values].dtype == "float16"
+    assert blobs[gradient.values].dtype == "float32"
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 3000), (-50, 50), (0, 2**50), (0, 2**62)])

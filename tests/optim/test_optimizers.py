@@ -290,3 +290,13 @@ def test_evaluating_does_not_change_training_and_reinitializing_restarts_it():
     assert_same(values(plain), values(evaluated))
     plain.reinitialize(model.params())
     assert plain["sgd/iteration"] == 0
+
+
+def test_a_master_follows_a_write_to_its_parameter_and_takes_no_activations_name():
+    model = pr.ModelHelper("m")
+    w = model.create_param("w", (), init.Constant(2), dtype="float16")
+    train = optim.SGD(0.25).minimize(model, model.net.Sqr(model.net.HalfToFloat(w, "w_fp32")))
+    clipper = pr.ModelHelper("clipper", registry=model.registry)
+    clipper.net.Clip(w, w, min=-0.5, max=0.5)
+    ws = pr.Workspace(model)
+    assert [ws.run(net, fetch=w)[w] for net in (train, clipper.net, train)] == [1, 0.5, 0.25]
