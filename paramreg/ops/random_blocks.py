@@ -21,6 +21,7 @@ from paramreg.ops.context import Context
 from paramreg.ops.fills import ElementwiseFill
 
 BLOCK = 1 << 16
+FRACTION = np.float32(2**-24)
 _BLOCKS_PER_THREAD = 8
 
 
@@ -35,7 +36,7 @@ def _thread_count() -> int:
 
 
 class _Twister:
-    """Caffe2's generator, with the two methods of numpy's that the fills use."""
+    """Caffe2's generator, with the methods of numpy's that the fills use."""
 
     def __init__(self, seed: int | None) -> None:
         self._state = np.random.RandomState(seed)
@@ -43,20 +44,29 @@ class _Twister:
     def _words(self, count: int) -> Array:
         return self._state.randint(0, 2**32, count, np.uint32)
 
-    def _uniform(self, count: int) -> Array:
-        return np.multiply(self._words(count) & 0xFFFFFF, 2.0**-24, dtype=FLOAT32)  # type: ignore[no-any-return]
-
-    def random(self, dtype: DType, out: Array) -> None:
-        out[:] = self._uniform(out.size)
+    def fractions(self, count: int) -> Array:
+        return self._words(count) & 0xFFFFFF
 
     def standard_normal(self, dtype: DType, out: Array) -> None:
-        u = self._uniform(out.size + out.size % 2)
+        u = np.multiply(self.fractions(out.size + out.size % 2), FRACTION, dtype=FLOAT32)
         radius, angle = np.sqrt(-2 * np.log(1 - u[1::2])), np.float32(2 * np.pi) * u[0::2]
         out[0::2] = radius * np.cos(angle)
         out[1::2] = (radius * np.sin(angle))[: out.size // 2]
 
     def integers(self, low: int, high: int, size: int) -> Array:
         return self._words(size).astype(np.int64) % (high - low) + low
+
+
+def fractions(generator: Any, count: int) -> Array:
+    """Uniform numbers below 1, as integer multiples of `FRACTION`.
+
+    They are those of `Generator.random` for float32, which takes twice as long.
+    """
+    if isinstance(generator, _Twister):
+        return generator.fractions(count)
+    words: Array = generator.bit_generator.random_raw(-(-count // 2)).view(np.uint32)[:count]
+    words >>= 8
+    return words.view(np.int32)
 
 
 class RandomFill(ElementwiseFill):

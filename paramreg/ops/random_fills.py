@@ -13,14 +13,14 @@ from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
 from paramreg.ops.fills import Fill
-from paramreg.ops.random_blocks import RandomFill
+from paramreg.ops.random_blocks import FRACTION, RandomFill, fractions
 from paramreg.ops.shapes import require
 
 
 # Both round their arguments to float32 first, as saving a net does.
 def _uniform(generator: Any, low: float, high: float, out: Array) -> None:
-    generator.random(dtype=FLOAT32, out=out)
-    out *= np.float32(high) - np.float32(low)
+    out[:] = fractions(generator, out.size)
+    out *= (np.float32(high) - np.float32(low)) * FRACTION
     out += np.float32(low)
 
 
