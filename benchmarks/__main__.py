@@ -103,7 +103,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"of: {' '.join(WORKLOADS)} scaling import")
     parser.add_argument("--threads", type=int, default=min(4, os.cpu_count()))
     parser.add_argument(
-        "--rounds", type=int, default=2, help="processes per figure; the best counts"
+        "--rounds", type=int, default=3, help="processes per figure; the best counts"
     )
     options = parser.parse_args()
     bench = Bench(options.threads, options.rounds)
