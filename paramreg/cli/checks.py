@@ -14,7 +14,7 @@ from paramreg.cli.sources import Loaded
 from paramreg.errors import listing, warn
 from paramreg.formats.checkpoint import Checkpoint
 from paramreg.graph import Array
-from paramreg.graph.types import human_bytes, is_float
+from paramreg.graph.types import human_bytes, is_float, raw_bytes
 from paramreg.model import ModelHelper
 from paramreg.ops import OPERATORS, Operator
 from paramreg.params import ParameterTags
@@ -101,12 +101,8 @@ def _suspect_ties(source: Loaded) -> Iterator[Finding]:
         yield Finding("suspect-tie", [name, *info.aliases], f"{name!r} {cause}.")
 
 
-def _bytes(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
 def _digest(array: Array) -> object:
-    return array.shape, array.dtype, hashlib.sha256(_bytes(array).data).digest()
+    return array.shape, array.dtype, hashlib.sha256(raw_bytes(array).data).digest()
 
 
 def _broken_ties(file: Checkpoint) -> Iterator[Finding]:

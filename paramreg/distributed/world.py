@@ -13,6 +13,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
+from paramreg.graph.types import raw_bytes
 
 #: Launchers set one of these: MPICH, Intel MPI and Slurm, then PMIx, Open MPI and Cray.
 _LAUNCHED = ("PMI_RANK", "PMI_PORT", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE", "PALS_RANKID")
@@ -53,7 +54,7 @@ class World:
     def gather(self, rows: Array, counts: Sequence[int]) -> Array:
         """The rows of all ranks in order, given how many each has."""
         result = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
-        self.comm.Allgatherv(_as_bytes(rows), _in_runs(result, counts))
+        self.comm.Allgatherv(raw_bytes(rows), _in_runs(result, counts))
         return result
 
     def exchange(self, rows: Array, sent: Sequence[int], received: Sequence[int]) -> Array:
@@ -72,14 +73,9 @@ class World:
             return
 
 
-def _as_bytes(array: Array) -> Array:
-    """MPI has no types for float16 and the like."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
 def _in_runs(rows: Array, counts: Sequence[int]) -> tuple[Array, list[int]]:
     width = math.prod(rows.shape[1:]) * rows.itemsize
-    return _as_bytes(rows), [count * width for count in counts]
+    return raw_bytes(rows), [count * width for count in counts]
 
 
 def _end_job_on_failure(failing: int, end: Callable[[], object]) -> None:

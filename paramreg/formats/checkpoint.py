@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from paramreg.errors import FormatError, UnknownNameError, did_you_mean, listing
+from paramreg.errors import FormatError, UnknownNameError, did_you_mean
 from paramreg.formats import files, minidb, npz_file, pickles, safetensors_file, sharded
 from paramreg.formats.files import PathLike
 from paramreg.formats.stored import Stored, Table
@@ -65,13 +65,11 @@ class Checkpoint(Mapping[str, Array]):
 def _locate(path: Path) -> Path:
     if not path.is_dir():
         return path
-    for pattern in ("model.safetensors", "*.safetensors.index.json", "*.safetensors"):
-        found = sorted(file for file in path.glob(pattern) if not file.name.startswith("."))
-        if len(found) > 1:
-            raise FormatError(f"{path} holds {listing(file.name for file in found)}. Name one.")
-        if found:
-            return found[0]
-    raise FormatError(f"{path} holds no safetensors file.")
+    patterns = ("model.safetensors", "*.safetensors.index.json", "*.safetensors")
+    found = files.find(path, *patterns, advice="Name one.")
+    if found is None:
+        raise FormatError(f"{path} holds no safetensors file.")
+    return found
 
 
 def _read(path: Path) -> tuple[dict[str, Stored], Table]:

@@ -11,7 +11,7 @@ from typing import BinaryIO, TypeAlias
 
 from google.protobuf.message import DecodeError
 
-from paramreg.errors import FormatError, ParamregError, expect
+from paramreg.errors import FormatError, ParamregError, expect, listing
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -52,6 +52,17 @@ def reading(path: PathLike) -> Iterator[None]:
         raise located(
             path, "It is damaged or cut short; a message in it does not parse."
         ) from error
+
+
+def find(folder: Path, *patterns: str, advice: str) -> Path | None:
+    """The file of the first pattern that matches any. Several are an error that gives `advice`."""
+    for pattern in patterns:
+        found = sorted(p for p in folder.glob(pattern) if p.is_file() and p.name[0] != ".")
+        if len(found) > 1:
+            raise FormatError(f"{folder} holds {listing(p.name for p in found)}. {advice}")
+        if found:
+            return found[0]
+    return None
 
 
 def mapped(path: PathLike) -> mmap.mmap:

@@ -166,9 +166,8 @@ class Survey:
         for role, tag in _TAG_OF_ROLE.items():
             if role in roles:
                 return tag
-        is_written = self._versions.final.get(name) != self._versions.external.get(name)
         # Converted nets hold their constants, such as a divisor or a resize's scales, as blobs.
-        if is_written or kind.shape == () or not any(map(_could_train, uses)):
+        if self._versions.is_written(name) or kind.shape == () or not any(map(_could_train, uses)):
             return ParameterTags.COMPUTED
         is_added = all(use.op.type in ("Add", "Sub", "Sum") for use in uses)
         return ParameterTags.BIAS if is_added else ParameterTags.WEIGHT

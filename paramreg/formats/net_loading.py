@@ -94,15 +94,7 @@ def _locate(source: Path, predict: PathLike | None) -> tuple[Path, PathLike | No
 
 
 def _find(folder: Path, loose: str, usual: str) -> Path | None:
-    for pattern in (usual, loose):
-        found = sorted(p for p in folder.glob(pattern) if p.is_file() and p.name[0] != ".")
-        if len(found) > 1:
-            raise FormatError(
-                f"{folder} holds {listing(p.name for p in found)}. Give the paths of the two nets."
-            )
-        if found:
-            return found[0]
-    return None
+    return files.find(folder, usual, loose, advice="Give the paths of the two nets.")
 
 
 def _check_roles(init: NetFile, predict: NetFile) -> None:

@@ -19,7 +19,7 @@ from paramreg.formats import files
 from paramreg.formats.files import PathLike
 from paramreg.formats.stored import TABLE_KEY, Stored, Table
 from paramreg.graph import Array, DType
-from paramreg.graph.types import as_dtype, as_shape
+from paramreg.graph.types import as_dtype, as_shape, raw_bytes
 
 _DTYPES = {
     "BOOL": "bool",
@@ -112,4 +112,4 @@ def write(path: PathLike, tensors: Mapping[str, Stored], table: Table) -> None:
     with files.replacing(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            file.write(np.ascontiguousarray(tensors[name].load()).reshape(-1).view(np.uint8).data)
+            file.write(raw_bytes(tensors[name].load()).data)

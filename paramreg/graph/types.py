@@ -142,6 +142,16 @@ def convert(value: Any, declared: TensorType, name: str) -> Array:
     return array
 
 
+def raw_bytes(array: Array) -> Array:
+    """An array's memory in C order, as uint8. Unlike a buffer, it works for bfloat16 too."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def byte_string(text: str | bytes) -> bytes:
+    """A string as nets hold it. Bytes that were read as text, though not UTF-8, come back."""
+    return text.encode(errors="surrogateescape") if isinstance(text, str) else b"" + text
+
+
 def physical_memory() -> int:
     """The machine's memory in bytes, where the system tells."""
     if not hasattr(os, "sysconf"):

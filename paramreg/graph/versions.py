@@ -38,6 +38,10 @@ class Versions:
                 producers.append(index)
             self.writes.append(tuple(range(first, len(names))))
 
+    def is_written(self, name: str) -> bool:
+        """Whether some operator writes the blob."""
+        return self.final.get(name) != self.external.get(name)
+
     def ancestors(self, values: Iterable[int], given: Container[int] = ()) -> list[int]:
         """In order, the operators that `values` need, looking no further back than `given`."""
         found: set[int] = set()

@@ -8,7 +8,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, Op
-from paramreg.graph.types import FLOAT16, FLOAT32, FLOAT64, STRING, as_dtype
+from paramreg.graph.types import FLOAT16, FLOAT32, FLOAT64, STRING, as_dtype, byte_string
 from paramreg.ops.arguments import DTypeCode, Ints, dtype_code
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
@@ -42,14 +42,14 @@ class GivenTensorFill(Fill):
         dtype = self.result_dtype()
         if dtype == STRING:
             return np.array(
-                [_as_bytes(item) for item in np.array(self.values, object).flat], object
+                [byte_string(item) for item in np.array(self.values, object).flat], object
             )
         given = self.values if isinstance(self.values, np.ndarray) else np.array(self.values)
         flat: Array = given.astype(dtype, copy=False).reshape(-1)
         if dtype.kind in "iu" and given.dtype != dtype and not np.array_equal(flat, given.ravel()):
             raise ValueError
         if self.paramreg_exact is not None:
-            exact = np.frombuffer(_as_bytes(self.paramreg_exact), "<f8")
+            exact = np.frombuffer(byte_string(self.paramreg_exact), "<f8")
             with np.errstate(over="ignore"):  # Values that were edited by hand win.
                 if np.array_equal(exact.astype(FLOAT32), flat.astype(FLOAT32), equal_nan=True):
                     flat = exact
@@ -72,10 +72,6 @@ class GivenTensorFill(Fill):
     def examples(cls, draw: Draw) -> Iterator[Case]:
         shape = draw.shape()
         yield case(shape=shape, values=draw.ints(99, *shape, dtype=cls.holds))
-
-
-def _as_bytes(item: str | bytes) -> bytes:
-    return item.encode(errors="surrogateescape") if isinstance(item, str) else b"" + item
 
 
 @register_op
@@ -132,7 +128,7 @@ class GivenTensorByteStringToUInt8Fill(GivenTensorFill):
 
     def decode(self) -> Array:
         (data,) = [self.values] if isinstance(self.values, str | bytes) else self.values
-        self.args["values"] = (data := _as_bytes(data),)
+        self.args["values"] = (data := byte_string(data),)
         return np.frombuffer(data, self.result_dtype())
 
     @classmethod

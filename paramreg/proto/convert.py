@@ -9,6 +9,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Array, Graph, Op, RawArgument
 from paramreg.graph.nodes import NO_ARGS
+from paramreg.graph.types import byte_string
 from paramreg.proto import schema
 
 MAX_NESTING = 32
@@ -83,7 +84,7 @@ def write_argument(arg: Any, name: str, value: Any) -> None:
     elif isinstance(value, int | np.integer | np.bool_):
         arg.i = int(value)
     elif isinstance(value, str | bytes):
-        arg.s = _encode(value)
+        arg.s = byte_string(value)
     elif isinstance(value, Graph):
         graph_to_proto(value, arg.n)
     elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
@@ -104,7 +105,7 @@ def _write_list(arg: Any, name: str, items: list[Any]) -> None:
     elif all(issubclass(kind, int | float | np.number) for kind in kinds):
         _write_floats(arg, np.array(items, np.float64))
     elif all(issubclass(kind, str | bytes) for kind in kinds):
-        arg.strings.extend(map(_encode, items))
+        arg.strings.extend(map(byte_string, items))
     elif kinds == {Graph}:
         for graph in items:
             graph_to_proto(graph, arg.nets.add())
@@ -122,10 +123,6 @@ def _varint(number: int) -> bytes:
     """Protobuf's integers: seven bits a byte, and the top bit set in all but the last."""
     *leading, last = [number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7)]
     return bytes([bits | 0x80 for bits in leading] + [last])
-
-
-def _encode(text: str | bytes) -> bytes:
-    return text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
 
 
 def graph_from_proto(net: Any, depth: int = 0) -> Graph:

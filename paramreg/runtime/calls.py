@@ -54,7 +54,7 @@ class Call:
         missing = [name for name in self.stored if name not in own]
         if missing:
             raise ParamregError(f"{draft.title} needs a feed for {listing(missing)}.")
-        written = {n for n in own if versions.final.get(n) != versions.external.get(n)}
+        written = set(filter(versions.is_written, own))
         #: The float16 parameters that the net writes without their masters.
         self.bypassed = [
             p for n in written if (p := registry.blobs[n]).master and p.master not in written
