@@ -76,6 +76,8 @@ class Gelu(Unary):
 class Sigmoid(Unary):
     """1 / (1 + exp(−X))."""
 
+    formula = "sigmoid"
+
     def forward(self, x: Array) -> Any:
         return _sigmoid(x)
 
@@ -158,6 +160,8 @@ class Glu(KeepsDtype):
 @unary("Y dY")
 class Tanh(Unary):
     """The hyperbolic tangent."""
+
+    formula = "tanh"
 
     def forward(self, x: Array) -> Any:
         return np.tanh(x)

@@ -11,41 +11,28 @@ from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.stepping import Update, blend, require_fraction
 
-_ROWS_AHEAD = 12
-_CACHE_LINE = 64
 
-
-@jit.loop
-def _adagrad_loop(factors: Any, ids: Any, grad: Any, param: Any, moment: Any) -> None:
-    """Scattered rows miss the cache, so it asks for the start of each some rows ahead."""
+@jit.update
+def _adagrad_loop(factors: Any, g: Array, w: Array, h: Array, _: Array) -> None:
     lr, epsilon, decay, weight_decay = factors
-    row_bytes = param.strides[0]
-    for i in range(len(ids)):
-        ahead = ids[min(i + _ROWS_AHEAD, len(ids) - 1)] * row_bytes
-        for line in range(min(row_bytes // _CACHE_LINE, 8) + 1):
-            jit.prefetch(param.ctypes.data + ahead + line * _CACHE_LINE)
-            jit.prefetch(moment.ctypes.data + ahead + line * _CACHE_LINE)
-        g, w, h = grad[i], param[ids[i]], moment[ids[i]]
-        for j in range(len(g)):
-            weight = w[j]
-            slope = g[j] + weight_decay * weight
-            h[j] = total = decay * h[j] + slope * slope
-            w[j] = weight + lr * slope / (np.sqrt(total) + epsilon)
+    for j in range(len(g)):
+        weight = w[j]
+        slope = g[j] + weight_decay * weight
+        h[j] = total = decay * h[j] + slope * slope
+        w[j] = weight + lr * slope / (np.sqrt(total) + epsilon)
 
 
-@jit.loop
-def _row_wise_loop(factors: Any, ids: Any, grad: Any, param: Any, moment: Any) -> None:
+@jit.update
+def _row_wise_loop(factors: Any, g: Array, w: Array, h: Array, _: Array) -> None:
     lr, epsilon, decay, weight_decay = factors
-    for i in range(len(ids)):
-        g, w, h = grad[i], param[ids[i]], moment[ids[i]]
-        squares = np.float32(0)
-        for j in range(len(g)):
-            slope = g[j] + weight_decay * w[j]
-            squares += slope * slope
-        h[0] = decay * h[0] + squares / np.float32(len(g))
-        rate = lr / (np.sqrt(h[0]) + epsilon)
-        for j in range(len(g)):
-            w[j] += rate * (g[j] + weight_decay * w[j])
+    squares = np.float32(0)
+    for j in range(len(g)):
+        slope = g[j] + weight_decay * w[j]
+        squares += slope * slope
+    h[0] = decay * h[0] + squares / np.float32(len(g))
+    rate = lr / (np.sqrt(h[0]) + epsilon)
+    for j in range(len(g)):
+        w[j] += rate * (g[j] + weight_decay * w[j])
 
 
 class _Adagrad(Update):
@@ -74,7 +61,9 @@ class _Adagrad(Update):
         param += step
         return rate, step
 
-    def compiled_rule(self) -> Callable[..., Any] | None:
+    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
+        if by_products:
+            return None
         return _adagrad_loop if self.row_state is None else _row_wise_loop
 
 

@@ -16,16 +16,14 @@ from paramreg.ops.stepping import Update, blend, require_fraction
 _DROWNING = 2.0**50
 
 
-@jit.loop
-def _adam_loop(factors: Any, ids: Any, grad: Any, param: Any, mean: Any, square: Any) -> None:
+@jit.update
+def _adam_loop(factors: Any, g: Array, w: Array, m: Array, v: Array) -> None:
     lr, correction, epsilon, beta1, rest1, beta2, rest2 = factors
     rate = lr * correction
-    for i in range(len(ids)):
-        g, w, m, v = grad[i], param[ids[i]], mean[ids[i]], square[ids[i]]
-        for j in range(len(g)):
-            m[j] = first = beta1 * m[j] + rest1 * g[j]
-            v[j] = second = beta2 * v[j] + rest2 * (g[j] * g[j])
-            w[j] += rate * first / (np.sqrt(second) + epsilon)
+    for j in range(len(g)):
+        m[j] = first = beta1 * m[j] + rest1 * g[j]
+        v[j] = second = beta2 * v[j] + rest2 * (g[j] * g[j])
+        w[j] += rate * first / (np.sqrt(second) + epsilon)
 
 
 class _Adam(Update):
@@ -67,8 +65,8 @@ class _Adam(Update):
         param += lr * step
         return [step]
 
-    def compiled_rule(self) -> Callable[..., Any] | None:
-        return _adam_loop if self.row_state is None else None
+    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
+        return _adam_loop if self.row_state is None and not by_products else None
 
 
 @register_op
@@ -151,7 +149,7 @@ class AdamUpdate(_Adam):
         first, second = self.biases(counter[0])
         return -lr, second / first, self.epsilon * second, *self.decays
 
-    def compiled_rule(self) -> Callable[..., Any] | None:
+    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
         return None if self.is_amsgrad else _adam_loop
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from paramreg.errors import ParamregError
-from paramreg.graph import Array
+from paramreg.graph import Array, TensorType
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.broadcasting import Binary, sum_to
 from paramreg.ops.cases import Case, Draw, case
@@ -25,6 +25,12 @@ class _Arithmetic(Binary, KeepsDtype):
 
     def run(self, a: Array, b: Array) -> Any:
         return self.function(a, self.aligned(b, a.ndim) if self.broadcast else b)
+
+    def records(self, *inputs: TensorType) -> bool:
+        return isinstance(self.function, np.ufunc) and inputs[0].admits(inputs[1])
+
+    def record(self, tape: Any, a: Array, b: Array) -> Any:
+        return tape.apply(type(self).__name__.lower(), a, b)
 
     def gradient(self, g: Backward) -> Gradients:
         return list(g.add(f"{type(self).__name__}Gradient", [g.grad(), *g.inputs], 2, **g.args))
@@ -89,6 +95,9 @@ class _ArithmeticGradient(Binary):
         """The gradient of B before it is summed to B's shape."""
         return dc
 
+    def records(self, *inputs: TensorType) -> bool:
+        return inputs[1].admits(inputs[2])
+
     def infer(self, dc: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         same_shape(dc.shape, self.result_shape(a.shape, b.shape))
         require_numbers(dc, a, b)
@@ -118,6 +127,10 @@ class _ArithmeticGradient(Binary):
 class AddGradient(_ArithmeticGradient):
     """The gradients of Add."""
 
+    def record(self, tape: Any, dc: Array, a: Array, b: Array) -> tuple[Any, Any]:
+        tape.require(a.shape == b.shape)
+        return dc, dc
+
     def gradient(self, g: Backward) -> Gradients:
         return [g.Add(self.expanded(g, g.inputs[0]))]
 
@@ -128,6 +141,10 @@ class SubGradient(_ArithmeticGradient):
 
     def for_b(self, dc: Array, a: Array) -> Any:
         return -dc
+
+    def record(self, tape: Any, dc: Array, a: Array, b: Array) -> tuple[Any, Any]:
+        tape.require(a.shape == b.shape)
+        return dc, tape.apply("scale", dc, number=-1) if self.wanted[1] else None
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.Sub(self.expanded(g, g.inputs[0]))]
@@ -142,6 +159,10 @@ class MulGradient(_ArithmeticGradient):
 
     def for_b(self, dc: Array, a: Array) -> Any:
         return dc * a
+
+    def record(self, tape: Any, dc: Array, a: Array, b: Array) -> tuple[Any, ...]:
+        tape.require(a.shape == b.shape)
+        return tuple(tape.apply("mul", dc, x) if w else None for x, w in zip((b, a), self.wanted))
 
     def gradient(self, g: Backward) -> Gradients:
         dc, a, b = g.inputs
@@ -241,6 +262,10 @@ class Scale(Unary):
 
     scale: float = 1.0
     variants = ({"scale": -2.5},)
+    formula = "scale"
+
+    def record(self, tape: Any, *inputs: Array) -> Any:
+        return tape.apply(self.formula, *inputs, number=self.scale)
 
     def forward(self, x: Array) -> Any:
         return np.multiply(x, self.scale, dtype=x.dtype)

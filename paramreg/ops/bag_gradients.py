@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from paramreg.graph import Array
+from paramreg.ops import jit
 from paramreg.ops.bags import averaged, check_lengths, scaled
 from paramreg.ops.base import register_op
 from paramreg.ops.dtypes import KeepsDtype
@@ -22,6 +23,15 @@ def _spread_type(dy: Tensor, lengths: Tensor, *entries: Tensor) -> Tensor:
     return Tensor((total, *dy.shape[1:]), require_float(dy))
 
 
+@jit.shared
+def _repeat(first: int, last: int, bags: Array, ends: Array, rows: Array) -> None:
+    for bag in range(first, last):
+        source = bags[bag]
+        for row in rows[ends[bag - 1] if bag else 0 : ends[bag]]:
+            for j in range(len(row)):
+                row[j] = source[j]
+
+
 class _Spreading(KeepsDtype):
     """Repeats each bag's gradient for its entries. A third input tells only how many there are."""
 
@@ -34,7 +44,12 @@ class _Spreading(KeepsDtype):
 
     def run(self, dy: Array, lengths: Array, entries: Array | None = None) -> Array:
         lengths = check_lengths(lengths, None if entries is None else len(entries))
-        return np.repeat(averaged(dy, lengths) if self.mean else dy, lengths, 0)
+        dy, ends = averaged(dy, lengths) if self.mean else dy, lengths.cumsum()
+        if not dy.size or not jit.worthwhile(dy, work=(work := int(ends[-1]) * dy[0].size)):
+            return np.repeat(dy, lengths, 0)
+        rows = np.empty((ends[-1], *dy.shape[1:]), dy.dtype)
+        _repeat(len(dy), jit.parts(work), jit.operand(as_rows(dy)), ends, as_rows(rows))
+        return rows
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.add("LengthsMean" if self.mean else "LengthsSum", [g.grad(), g.inputs[1]])]

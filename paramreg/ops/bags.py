@@ -24,6 +24,8 @@ from paramreg.ops.shapes import (
     same_dim,
 )
 
+_NO_WEIGHTS = np.zeros(0, FLOAT32)
+
 
 def check_lengths(lengths: Array, total: int | None = None) -> Array:
     """`lengths` as int64, refusing negative ones and, if `total` is given, any other sum."""
@@ -52,16 +54,21 @@ def _bag_numbers(lengths: Array) -> Array:
     return np.arange(len(lengths), dtype=INT32).repeat(lengths)
 
 
-@jit.loop
-def _sum_bags(table: Array, ids: Array, weights: Array, lengths: Array, sums: Array) -> None:
-    start = 0
-    for bag in range(len(lengths)):
+@jit.shared
+def _sum_bags(
+    first: int, last: int, table: Array, ids: Array, weights: Array, ends: Array, sums: Array
+) -> None:
+    """Scattered rows miss the cache, so it asks for the start of each some ids ahead."""
+    for bag in range(first, last):
         total = sums[bag]
-        for i in range(start, start + lengths[bag]):
-            row, weight = table[ids[i]], weights[i]
+        total[:] = 0
+        for i in range(ends[bag - 1] if bag else 0, ends[bag]):
+            ahead = table[ids[min(i + 16, len(ids) - 1)]].ctypes.data
+            for offset in range(0, min(4 * len(total), 512) + 1, 64):
+                jit.prefetch(ahead + offset)
+            row, weight = table[ids[i]], weights[i] if len(weights) else np.float32(1)
             for j in range(len(row)):
                 total[j] += weight * row[j]
-        start += lengths[bag]
 
 
 class _Pooling(Operator):
@@ -95,11 +102,11 @@ class _Pooling(Operator):
     def run(self, data: Array, *rest: Array) -> Any:
         ids = check_ids(rest[-2], len(data)) if self.sparse else np.arange(len(data))
         lengths = check_lengths(rest[-1], len(ids))
-        heavy = data.ndim == 2 and len(ids) * data.shape[1] >= jit.WORTH_COMPILING
-        if heavy and data.dtype == FLOAT32 and jit.available():
-            sums = np.zeros((len(lengths), data.shape[1]), FLOAT32)
-            weights = rest[0] if self.weighted else np.ones(len(ids), FLOAT32)
-            _sum_bags(data, ids, weights, lengths, sums)
+        work = len(ids) * data.shape[1] if data.ndim == 2 else 0
+        if data.flags.c_contiguous and jit.worthwhile(data, work=work):
+            sums = np.empty((len(lengths), data.shape[1]), FLOAT32)
+            operands = map(jit.operand, (data, ids, rest[0] if self.weighted else _NO_WEIGHTS))
+            _sum_bags(len(sums), jit.parts(work), *operands, lengths.cumsum(), sums)
         else:
             rows = take(data, ids) if self.sparse else data
             rows = rows.astype(self.result_dtype(data.dtype), copy=False)
@@ -119,9 +126,11 @@ class _Pooling(Operator):
             rows, for_weights = g.add(family + "WeightedSumWithMainInputGradient", inputs, 2)
         else:
             rows = g.add(family + "WeightedSumGradient", [g.inputs[1], g.grad(), lengths, *ids])
-        if self.sparse and g.type_of(data).dtype == FLOAT16:
-            rows = g.FloatToHalf([rows])
-        return [GradientSlice(ids[0], rows) if self.sparse else rows, for_weights]
+        if not self.sparse:
+            return [rows, for_weights]
+        is_half = g.type_of(data).dtype == FLOAT16
+        g.listed.add(for_table := GradientSlice(ids[0], g.FloatToHalf([rows]) if is_half else rows))
+        return [for_table, for_weights]
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean, listing
-from paramreg.graph import DType, Op
+from paramreg.graph import DType, Op, TensorType
 from paramreg.ops.arguments import Reader, reader_for
 from paramreg.ops.cases import Case, Draw
 
@@ -119,6 +119,14 @@ class Operator:
         may be views of inputs. Outputs beyond those that the node has are dropped.
         """
         raise NotImplementedError
+
+    def record(self, tape: Any, *inputs: Any, **_: Any) -> Any:
+        """Internal: the twin of `run` on a `compiled.tape.Tape`, for float32."""
+        raise NotImplementedError
+
+    def records(self, *inputs: TensorType) -> bool:
+        """Internal: whether `record` serves these arguments, and inputs like these."""
+        return True
 
     def gradient(self, g: "Backward") -> "Gradients":
         """The gradient rule: emit operators on `g`; return each input's gradient, or None."""

@@ -1,7 +1,7 @@
 """Operators that keep values and shapes: copies and changes of dtype."""
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
@@ -18,6 +18,9 @@ class _Unchanged(KeepsDtype):
     """Returns its input itself, which is safe because nothing writes to a shared array."""
 
     def run(self, x: Array, *_: Array) -> Array:
+        return x
+
+    def record(self, tape: Any, x: Array, *_: Array) -> Array:
         return x
 
     @classmethod

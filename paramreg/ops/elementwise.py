@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from paramreg.graph import Array
+from paramreg.graph import Array, TensorType
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.dtypes import KeepsDtype
@@ -113,6 +113,8 @@ class Unary(KeepsDtype):
     #: The arguments of examples, beyond the one with none.
     variants: ClassVar[tuple[dict[str, Any], ...]] = ()
     gradient_inputs: ClassVar[tuple[str, ...]]
+    #: Its name in `compiled.formulas`, if it and its gradient are there.
+    formula: ClassVar[str] = ""
 
     def forward(self, x: Array) -> Any:
         """The function."""
@@ -137,6 +139,12 @@ class Unary(KeepsDtype):
 
     def run(self, x: Array) -> Any:
         return self.forward(x) if x.ndim else self.forward(x.reshape(1)).reshape(())
+
+    def records(self, *inputs: TensorType) -> bool:
+        return bool(self.formula)
+
+    def record(self, tape: Any, *inputs: Array) -> Any:
+        return tape.apply(self.formula, *inputs)
 
     def gradient(self, g: Backward) -> Gradients:
         blobs = {"X": g.inputs[0], "Y": g.outputs[0], "dY": g.grad()}
@@ -165,6 +173,9 @@ class _UnaryGradient(Unary):
         if dy.ndim:
             return self.backward(point, dy)
         return self.backward(point.reshape(1), dy.reshape(1)).reshape(())
+
+    def record(self, tape: Any, *inputs: Array) -> Any:
+        return tape.apply(f"{self.formula}_gradient", inputs[self._point], inputs[self._dy])
 
     def gradient(self, g: Backward) -> Gradients:
         point, dy = g.inputs[self._point], g.inputs[self._dy]

@@ -104,6 +104,8 @@ class Backward(Emitter):
         self.needs: Sequence[bool] = ()
         #: Emitted blobs that are known to be one axis of int64 ids.
         self.flat: set[str] = set()
+        #: Sparse gradients that are known to have one axis of ids, and a row for each.
+        self.listed: set[GradientSlice] = set()
         #: Per table of unknown shape, the emitted blob of the shape of its rows.
         self.rows_shapes: dict[str, str] = {}
 

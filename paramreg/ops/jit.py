@@ -1,13 +1,24 @@
-"""Optional compiled loops, from the `fast` extra."""
+"""Optional compiled loops, from the `fast` extra.
+
+Each is compiled on its first call and cached on disk, and has a numpy twin that it is tested
+against. Call one only if it is `worthwhile`. None checks bounds, so the caller checks ids first.
+"""
 
 import functools
+import importlib
 import importlib.util
 import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from paramreg.graph import Array, DType
+from paramreg.graph.types import FLOAT32
+
 #: Below this many elements numpy is quick enough, and not worth importing numba for.
 WORTH_COMPILING = 1 << 15
+_PART_SIZE, _MOST_PARTS = 1 << 14, 64
 
 
 @functools.cache
@@ -16,13 +27,29 @@ def available() -> bool:
     return os.environ.get("PARAMREG_FAST") != "0" and importlib.util.find_spec("numba") is not None
 
 
-def worthwhile(*arrays: Any) -> bool:
-    """Whether to use a compiled loop: all arrays are float32, and the first one is large."""
-    return (
-        arrays[0].size >= WORTH_COMPILING
-        and all(array.dtype == "float32" for array in arrays)
-        and available()
-    )
+def worthwhile(*arrays: Any, work: int | None = None) -> bool:
+    """Whether all arrays are float32, and `work`, by default the first one's size, is large."""
+    if (arrays[0].size if work is None else work) < WORTH_COMPILING:
+        return False
+    return all([array.dtype == FLOAT32 for array in arrays]) and available()  # noqa: C419 (quicker)
+
+
+@functools.cache
+def module(name: str) -> Any:
+    """A module of `paramreg.compiled`, which needs numba."""
+    return importlib.import_module(f"paramreg.compiled.{name}")
+
+
+def operand(array: Array, dtype: DType | None = None) -> Array:
+    """An input as a contiguous read-only array, so that one compiled version serves all."""
+    view = np.ascontiguousarray(array, dtype).view()
+    view.flags.writeable = False
+    return view
+
+
+def parts(work: int) -> int:
+    """Into how many parts to cut a `shared` loop over this many elements."""
+    return min(work // _PART_SIZE + 1, _MOST_PARTS)
 
 
 def prefetch(address: int) -> None:
@@ -31,38 +58,28 @@ def prefetch(address: int) -> None:
 
 @functools.cache
 def _teach_prefetch() -> None:
-    from llvmlite import ir
-    from numba import extending, types
+    module("machine").teach(prefetch, module("machine").emit_prefetch)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
-        hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(hint, [builder.inttoptr(args[0], pointer), flag(0), flag(3), flag(1)])
-        return context.get_dummy_value()
 
-    extensions: Any = extending
-    extensions.type_callable(prefetch)(lambda context: lambda address: types.none)
-    extensions.lower_builtin(prefetch, types.Integer)(emit)
+def _on_first_call(source: str, compiler: str, function: Any) -> Callable[..., Any]:
+    @functools.cache
+    def compiled() -> Any:
+        _teach_prefetch()
+        return getattr(module(source), compiler)(function)
+
+    return lambda *args: compiled()(*args)
 
 
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function` with numba on its first call, and cache the result on disk.
+    """Decorator for a loop that runs on one thread."""
+    return _on_first_call("machine", "cached", function)
 
-    Call it only if `worthwhile`. Every such loop has a numpy twin that it is tested against.
-    It does not check bounds, so the caller checks ids first.
-    """
 
-    @functools.cache
-    def compiled() -> Any:
-        import numba
+def shared(body: Callable[..., None]) -> Callable[..., None]:
+    """Decorator for a loop that threads share; see `team.shared`."""
+    return _on_first_call("team", "shared", body)
 
-        _teach_prefetch()
-        flags = {"contract", "reassoc", "nsz", "arcp"}  # Vectorizes, but keeps NaN and infinity.
-        return numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=flags)(function)
 
-    @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        return compiled()(*args)
-
-    return call
+def update(rule: Callable[..., None]) -> Callable[..., None]:
+    """Decorator for an optimizer's rule on one row; see `updates.over_rows`."""
+    return _on_first_call("updates", "over_rows", rule)

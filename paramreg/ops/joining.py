@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from paramreg.errors import ParamregError
-from paramreg.graph import Array, Dim, DType, Shape
+from paramreg.graph import Array, Dim, DType, Shape, TensorType
 from paramreg.graph.types import INT32
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import Operator, register_op
@@ -24,6 +24,9 @@ from paramreg.ops.shapes import (
     same_dtype,
     same_shape,
 )
+
+#: Parts that leave a tape are copied, which beyond this many elements costs more than Python.
+_CHEAP_COPY = 1 << 16
 
 
 def _with_dim(shape: Shape, axis: int, *dims: Dim) -> Shape:
@@ -74,6 +77,16 @@ class Concat(_AlongAxis):
         if not any(self.wanted[1:]):
             return y, None
         return y, np.array([1 if self.add_axis else x.shape[self.axis] for x in parts], INT32)
+
+    def records(self, *inputs: TensorType) -> bool:
+        return not self.add_axis
+
+    def record(self, tape: Any, *parts: Array) -> tuple[Array, Array]:
+        sizes, axis = tuple([x.shape[self.axis] for x in parts]), self.axis % parts[0].ndim
+        y = tape.new(_with_dim(parts[0].shape, axis, sum(sizes)))
+        for part, cut in zip(parts, _cuts(sum(sizes), sizes, len(parts), axis, False)):
+            tape.copy(part, y[cut])
+        return y, tape.constant(np.array(sizes, INT32))
 
     def gradient(self, g: Backward) -> Gradients:
         inputs, args = [g.grad()], dict[str, Any](self.placement)
@@ -146,6 +159,12 @@ class Split(_AlongAxis):
         sizes = self.split if split is None else tuple(split.ravel().tolist())
         cuts = _cuts(x.shape[self.axis], sizes, self.n_outputs, self.axis % x.ndim, self.add_axis)
         return tuple([x[cut] for cut in cuts])
+
+    def records(self, *inputs: TensorType) -> bool:
+        return (count(inputs[0].shape or ()) or 0) <= _CHEAP_COPY
+
+    def record(self, tape: Any, x: Array, *split: Array) -> tuple[Array, ...]:
+        return self.run(x, *map(tape.known, split))
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.Concat([g.grad(i) for i in range(self.n_outputs)], **self.placement)]

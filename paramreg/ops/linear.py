@@ -10,6 +10,7 @@ from paramreg.graph import Array
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
+from paramreg.ops.products import product
 from paramreg.ops.shapes import (
     Tensor,
     broadcast,
@@ -27,13 +28,6 @@ def as_matrix(x: Array, axis: int) -> Array:
     if x.ndim == 2 and axis in (1, -1):
         return x
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
-
-
-def product(a: Array, b: Array) -> Array:
-    """`a @ b`, through float32 for half precision, which BLAS lacks."""
-    if a.dtype.itemsize == 2:
-        return np.matmul(a.astype(np.float32), b.astype(np.float32)).astype(a.dtype)  # type: ignore[no-any-return]
-    return a @ b
 
 
 class _FullyConnected(Operator):
@@ -58,8 +52,11 @@ class FC(_FullyConnected):
         return Tensor((None,) * (self.axis + 1), w.dtype) if 0 <= self.axis < 32 else None
 
     def run(self, x: Array, w: Array, b: Array) -> Array:
-        y = product(as_matrix(x, self.axis), as_matrix(w, self.axis_w).T)
-        y += b.reshape(-1)
+        y = product(as_matrix(x, self.axis), as_matrix(w, self.axis_w).T, b.ravel())
+        return y if self.axis == 1 else y.reshape(*x.shape[: self.axis], b.size)
+
+    def record(self, tape: Any, x: Array, w: Array, b: Array) -> Any:
+        y = tape.product(as_matrix(x, self.axis), as_matrix(w, self.axis_w).T, b)
         return y.reshape(*x.shape[: self.axis], b.size)
 
     def gradient(self, g: Backward) -> Gradients:
@@ -91,12 +88,18 @@ class FCGradient(_FullyConnected):
         return w, Tensor((count(w.shape[: self.axis_w]),), require_float(x, w, dy)), x
 
     def run(self, x: Array, w: Array, dy: Array) -> tuple[Any, ...]:
+        return self._gradients(product, lambda rows: rows.sum(0), x, w, dy)
+
+    def record(self, tape: Any, x: Array, w: Array, dy: Array) -> tuple[Any, ...]:
+        return self._gradients(tape.product, tape.column_sums, x, w, dy)
+
+    def _gradients(self, times: Any, total: Any, x: Array, w: Array, dy: Array) -> tuple[Any, ...]:
         rows, weights = as_matrix(x, self.axis), as_matrix(w, self.axis_w)
         dy = dy.reshape(len(rows), len(weights))
         return (
-            product(dy.T, rows).reshape(w.shape) if self.wanted[0] else None,
-            dy.sum(0) if self.wanted[1] else None,
-            product(dy, weights).reshape(x.shape) if any(self.wanted[2:]) else None,
+            times(dy.T, rows).reshape(w.shape) if self.wanted[0] else None,
+            total(dy) if self.wanted[1] else None,
+            times(dy, weights).reshape(x.shape) if any(self.wanted[2:]) else None,
         )
 
     def gradient(self, g: Backward) -> Gradients:
@@ -188,9 +191,15 @@ class MatMul(Operator):
         same_dim("the inner sizes of A and B", inner_a, inner_b)
         return Tensor((rows, columns), require_float(a, b))
 
-    def run(self, a: Array, b: Array) -> Array:
+    def _matrices(self, a: Array, b: Array) -> tuple[Array, Array]:
         a, b = as_matrix(a, self.axis_a), as_matrix(b, self.axis_b)
-        return product(a.T if self.trans_a else a, b.T if self.trans_b else b)
+        return a.T if self.trans_a else a, b.T if self.trans_b else b
+
+    def run(self, a: Array, b: Array) -> Array:
+        return product(*self._matrices(a, b))
+
+    def record(self, tape: Any, a: Array, b: Array) -> Any:
+        return tape.product(*self._matrices(a, b))
 
     def gradient(self, g: Backward) -> Gradients:
         a, b = ((g.inputs[0], self.axis_a), (g.inputs[1], self.axis_b))
@@ -251,7 +260,7 @@ class BatchMatMul(Operator):
     def run(self, a: Array, b: Array) -> Array:
         a = a.swapaxes(-1, -2) if self.trans_a and a.ndim > 1 else a
         b = b.swapaxes(-1, -2) if self.trans_b and b.ndim > 1 else b
-        return np.atleast_1d(product(_for_blas(a), _for_blas(b)))
+        return np.atleast_1d(product(a, b))
 
     def gradient(self, g: Backward) -> Gradients:
         (a, b), dy = g.inputs, g.grad()
@@ -288,8 +297,3 @@ class BatchMatMul(Operator):
         yield case(draw.floats(k), draw.floats(c, k, m), broadcast=1, caffe2="values")
         yield case(draw.floats(c, n, k), draw.floats(k), broadcast=1, caffe2="values")
         yield case(draw.floats(k), draw.floats(k), broadcast=1, caffe2="values")
-
-
-def _for_blas(x: Array) -> Array:
-    """`x`, copied if neither matrix axis is contiguous: matmul would fall back to a slow loop."""
-    return x if x.itemsize in x.strides[-2:] else np.ascontiguousarray(x)

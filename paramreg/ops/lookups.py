@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from paramreg.errors import ParamregError
-from paramreg.graph import Array, DType, GradientSlice
+from paramreg.graph import Array, DType, GradientSlice, TensorType
 from paramreg.graph.types import FLOAT32, INT64
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.base import Operator, register_op
@@ -73,6 +73,12 @@ class _Gathering(KeepsDtype):
                 raise
             ids = check_ids(ids, rows, wrap=True)
         return take(data, ids, self.axis)
+
+    def records(self, *inputs: TensorType) -> bool:
+        return self.axis == 0 and len(inputs[0].shape or ()) == 2
+
+    def record(self, tape: Any, data: Array, ids: Array) -> Any:
+        return tape.gather(data, ids)
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.BatchGatherGradient([*g.inputs, g.grad()], axis=self.axis)]

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops import depthwise, winograd
+from paramreg.ops import depthwise, implicit, jit, winograd
 from paramreg.ops.geometry import Axis
 
 #: From this batch size on, the images lie innermost.
@@ -27,9 +27,13 @@ def convolve(
     x: Array, w: Array, b: Array | None, axes: Sequence[Axis], groups: int, sizes: Sequence[int]
 ) -> Array:
     """The convolution of `x` with `w`, plus `b`, at the spatial `sizes`."""
-    if len(x) < _LARGE_BATCH and winograd.suits(x, w, axes):
+    is_implicit = implicit.suits(x, w, len(x) * math.prod(sizes))
+    if not is_implicit and len(x) < _LARGE_BATCH and winograd.suits(x, w, axes):
         return winograd.convolve(x, w, b, axes, sizes)
     y = _new_slabs((len(x), len(w), *sizes), x)
+    if is_implicit:
+        implicit.convolve(_windows(_padded_slabs(x, axes), axes, sizes), w, b, y, groups)
+        return _as_batch(y)
     outputs, weights = _matrices(y, groups), _matrices(w[None], groups)[0]
     for slab, columns, patches in _patches(x, axes, groups, sizes):
         piece = outputs[slab, :, :, columns]
@@ -42,7 +46,11 @@ def convolve(
 def weight_gradient(x: Array, dy: Array, axes: Sequence[Axis], groups: int) -> Array:
     """The gradient of `convolve` for its weights."""
     shape = (dy.shape[1], x.shape[1] // groups, *(axis.kernel for axis in axes))
-    dw = np.zeros(shape, x.dtype)
+    dw = np.empty(shape, x.dtype)
+    if implicit.suits(x, dw, dy[:, 0].size) and not depthwise.suits(x, dw, groups):
+        windows = _windows(_padded_slabs(x, axes), axes, dy.shape[2:])
+        return implicit.weight_gradient(windows, _as_slabs(dy), groups)
+    dw.fill(0)
     if depthwise.suits(x, dw, groups):
         depthwise.add_weight_gradient(_padded_slabs(x, axes), dw, _as_slabs(dy), axes)
         return dw
@@ -59,11 +67,14 @@ def input_gradient(
     weights = _matrices(w[None], groups)[0].swapaxes(1, 2)
     outputs = _matrices(_as_slabs(dy), groups)
     padded = _new_slabs((len(dy), w.shape[1] * groups, *_padded_sizes(sizes, axes)), dy)
-    if _is_pointwise(axes) and dy.shape[2:] == tuple(sizes):
+    is_implicit = implicit.suits(dy, w, dy[:, 0].size) and not depthwise.suits(padded, w, groups)
+    if not is_implicit and _is_pointwise(axes) and dy.shape[2:] == tuple(sizes):
         np.matmul(weights, outputs, out=_matrices(padded, groups))
         return _as_batch(padded)
     padded.fill(0)
-    if depthwise.suits(padded, w, groups):
+    if is_implicit and implicit.can_scatter(windows := _windows(padded, axes, dy.shape[2:])):
+        implicit.add_input_gradient(windows, w, _as_slabs(dy), groups)
+    elif depthwise.suits(padded, w, groups):
         depthwise.add_input_gradient(padded, w, _as_slabs(dy), axes)
     else:
         for slab, columns, windows, buffer in _pieces(padded, axes, dy.shape[2:]):
@@ -78,8 +89,21 @@ def input_gradient(
 def channel_sums(dy: Array) -> Array:
     """The gradient of `convolve` for its bias."""
     matrices = _matrices(_as_slabs(dy), 1)
-    sums: Array = (matrices @ np.ones(matrices.shape[-1], dy.dtype)).sum((0, 1))
-    return sums
+    if jit.worthwhile(dy):
+        sums = np.zeros(dy.shape[1], dy.dtype)
+        _add_up(len(sums), jit.parts(dy.size), jit.operand(matrices[:, 0]), sums)
+        return sums
+    return np.asarray((matrices @ np.ones(matrices.shape[-1], dy.dtype)).sum((0, 1)))
+
+
+@jit.shared
+def _add_up(start: int, stop: int, slabs: Array, sums: Array) -> None:
+    for channel in range(start, stop):
+        for slab in slabs:
+            total, row = np.float32(0), slab[channel]
+            for at in range(len(row)):
+                total += row[at]
+            sums[channel] += total
 
 
 def arranged(x: Array) -> Array:
@@ -153,19 +177,11 @@ def _patches(
         yield slab, columns, buffer.reshape(groups, -1, columns.stop - columns.start)
 
 
-def _pieces(
-    padded: Array, axes: Sequence[Axis], sizes: Sequence[int]
-) -> Iterator[tuple[int, slice, Array, Array]]:
-    """The windows, some output rows at a time: (slab, columns, windows, scratch of that shape).
-
-    The windows are a view of `padded`, with the axes (channel, *kernel, *output, image).
-    """
-    if not padded.size or 0 in sizes:
-        return
-    slabs, channels, *_, images = padded.shape
+def _windows(padded: Array, axes: Sequence[Axis], sizes: Sequence[int]) -> Array:
+    """A view of `padded` with the axes (slab, channel, *kernel, *output, image)."""
     steps = padded.strides[2:-1]
-    windows: Array = np.ndarray(
-        (slabs, channels, *(axis.kernel for axis in axes), *sizes, images),
+    return np.ndarray(
+        (*padded.shape[:2], *(axis.kernel for axis in axes), *sizes, padded.shape[-1]),
         padded.dtype,
         buffer=padded,
         offset=sum(max(-axis.head, 0) * step for axis, step in zip(axes, steps)),
@@ -176,6 +192,16 @@ def _pieces(
             padded.itemsize,
         ),
     )
+
+
+def _pieces(
+    padded: Array, axes: Sequence[Axis], sizes: Sequence[int]
+) -> Iterator[tuple[int, slice, Array, Array]]:
+    """A slab's windows, some output rows at a time: (slab, columns, windows, scratch like them)."""
+    if not padded.size or 0 in sizes:
+        return
+    slabs, channels, *_, images = padded.shape
+    windows = _windows(padded, axes, sizes)
     depth = channels * math.prod(axis.kernel for axis in axes)
     per_row = math.prod(sizes[1:]) * images
     pieces = max(sizes[0] * per_row // max(_PIECE_ELEMENTS // depth, _PIECE_COLUMNS), 1)

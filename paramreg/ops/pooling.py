@@ -10,6 +10,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Shape
+from paramreg.ops import max_pooling
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.dtypes import KeepsDtype
@@ -168,7 +169,10 @@ class MaxPool(_Max, _Forward):
     """
 
     def run(self, x: Array) -> Array:
-        return self.in_order(_pool(self.channels_first(x), self.axes(x.shape), np.maximum, -np.inf))
+        axes, x = self.axes(x.shape), self.channels_first(x)
+        if not self.global_pooling and (order := max_pooling.order_of(x)):
+            return self.in_order(max_pooling.pool(x, axes, order))
+        return self.in_order(_pool(x, axes, np.maximum, -np.inf))
 
 
 @register_op
@@ -178,6 +182,8 @@ class MaxPoolGradient(_Max, _Backward):
     def run(self, x: Array, y: Array, dy: Array) -> Array:
         axes = self.axes(x.shape)
         x, y, dy = map(self.channels_first, (x, y, dy))
+        if not self.first_only and (order := max_pooling.order_of(x)):
+            return self.in_order(max_pooling.gradient(x, y, dy, axes, order))
         dy, dx = _ordered_like(dy, y), np.zeros_like(x)
         if self.first_only:
             dy = dy.copy("K")

@@ -6,7 +6,6 @@ A fill that has only Caffe2's `random_seed` reproduces Caffe2's stream instead.
 """
 
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,11 +13,12 @@ import numpy as np
 
 from paramreg.graph import Array, DType
 from paramreg.graph.streams import STREAM_ARGUMENT
+from paramreg.graph.threads import thread_count
 from paramreg.graph.types import FLOAT32
 from paramreg.ops.arguments import Ints
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
-from paramreg.ops.fills import ElementwiseFill
+from paramreg.ops.fills import ElementwiseFill, aligned
 
 BLOCK = 1 << 16
 FRACTION = np.float32(2**-24)
@@ -28,11 +28,6 @@ _BLOCKS_PER_THREAD = 8
 def follows_caffe2(context: Context) -> bool:
     """Whether the node draws from Caffe2's stream, which cannot be entered in the middle."""
     return context.op.seed is not None and STREAM_ARGUMENT not in context.op.args
-
-
-def _thread_count() -> int:
-    setting = os.environ.get("OMP_NUM_THREADS", "")
-    return int(setting) if setting.isdecimal() else os.cpu_count() or 1
 
 
 class _Twister:
@@ -87,7 +82,7 @@ class RandomFill(ElementwiseFill):
             return result[start:] if start else result
 
         key, size = context.key(), math.prod(shape)
-        result = np.empty(stop - start, self.result_dtype())
+        result = aligned(np.empty, stop - start, self.result_dtype())
 
         def make(blocks: range) -> None:
             for block in blocks:
@@ -102,7 +97,7 @@ class RandomFill(ElementwiseFill):
                     result[low - start : high - start] = whole[low - first : high - first]
 
         blocks = range(start // BLOCK, -(-stop // BLOCK) if stop > start else 0)
-        threads = min(_thread_count(), len(blocks) // _BLOCKS_PER_THREAD)
+        threads = min(thread_count(), len(blocks) // _BLOCKS_PER_THREAD)
         if threads < 2:
             make(blocks)
         else:

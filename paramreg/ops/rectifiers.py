@@ -35,6 +35,8 @@ def _leak(values: Array, signs: Array, slope: Any) -> Any:
 class Relu(Unary):
     """max(X, 0)."""
 
+    formula = "relu"
+
     def forward(self, x: Array) -> Any:
         return relu(x)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.graph import Array, Dim, DType
+from paramreg.graph import Array, Dim, DType, GradientSlice
 from paramreg.graph.types import FLOAT32, INT32, INT64, STRING
 from paramreg.ops import jit
 from paramreg.ops.base import Operator, register_op
@@ -14,7 +14,7 @@ from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
 from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.lookups import check_ids
+from paramreg.ops.lookups import check_ids, take
 from paramreg.ops.shapes import (
     Tensor,
     require,
@@ -33,18 +33,24 @@ def as_rows(x: Array) -> Array:
     return x if x.ndim == 2 else x.reshape(len(x), math.prod(x.shape[1:]))
 
 
-def segment_sum(values: Array, segment_ids: Array, count: int) -> Array:
+def segment_sum(
+    values: Array, segment_ids: Array, count: int, chosen: Array | None = None
+) -> Array:
     """`count` rows, each the sum of the `values` with its id. Ids out of range are refused.
 
-    The axes of `segment_ids` are the leading axes of `values`.
+    The axes of `segment_ids` are the leading axes of `values`, or of its rows `chosen`.
     """
     ids, tail = check_ids(segment_ids, count).ravel(), values.shape[segment_ids.ndim :]
-    rows = values.reshape(ids.size, math.prod(tail))
+    rows = values.reshape(ids.size if chosen is None else len(values), math.prod(tail))
     if rows.itemsize == 2 and rows.dtype.kind not in "iu":  # Half precision drops small terms.
         rows = rows.astype(FLOAT32)
-    if jit.worthwhile(rows):
-        sums = np.empty((count, rows.shape[1]), FLOAT32)
-        _sum_rows(np.ascontiguousarray(rows), ids, sums)
+    is_compiled = jit.worthwhile(rows, work=ids.size * rows.shape[1])
+    if chosen is not None and not is_compiled:
+        rows = take(rows, chosen)
+    if is_compiled:
+        sums, started = np.empty((count, rows.shape[1]), FLOAT32), np.zeros(count, bool)
+        operands = map(jit.operand, (rows, np.arange(ids.size) if chosen is None else chosen, ids))
+        _sum_rows(count, jit.module("team").size(), *operands, sums, started)
     elif rows.size < _FEW:
         sums = np.zeros((count, rows.shape[1]), rows.dtype)
         np.add.at(sums, ids, rows)
@@ -56,12 +62,15 @@ def segment_sum(values: Array, segment_ids: Array, count: int) -> Array:
     return sums.astype(values.dtype, copy=False).reshape(count, *tail)
 
 
-@jit.loop
-def _sum_rows(rows: Array, ids: Array, sums: Array) -> None:
+@jit.shared
+def _sum_rows(
+    first: int, last: int, rows: Array, chosen: Array, ids: Array, sums: Array, started: Array
+) -> None:
     # Most rows of a sparse gradient occur once, so copying the first saves clearing `sums`.
-    started = np.zeros(len(sums), np.bool_)
     for i in range(len(ids)):
-        row, total = rows[i], sums[ids[i]]
+        if not first <= ids[i] < last:
+            continue
+        row, total = rows[chosen[i]], sums[ids[i]]
         if started[ids[i]]:
             for j in range(len(row)):
                 total[j] += row[j]
@@ -69,7 +78,7 @@ def _sum_rows(rows: Array, ids: Array, sums: Array) -> None:
             started[ids[i]] = True
             for j in range(len(row)):
                 total[j] = row[j]
-    for i in range(len(sums)):
+    for i in range(first, last):
         if not started[i]:
             sums[i] = 0
 
@@ -124,12 +133,12 @@ def _summed_type(values: Tensor, ids: Tensor, rows: Dim) -> Tensor:
     return Tensor((rows, *values.shape[ids.rank :]), values.dtype)
 
 
-def _summed(values: Array, ids: Array, rows: int | None) -> Array:
+def _summed(values: Array, ids: Array, rows: int | None, chosen: Array | None = None) -> Array:
     """`segment_sum`, by default into as many rows as the largest id needs."""
     if rows is None:
         rows = max(int(ids.max()) + 1, 0) if ids.size else 0
     require_room("the result", rows * math.prod(values.shape[ids.ndim :]) * values.itemsize)
-    return segment_sum(values, ids, rows)
+    return segment_sum(values, ids, rows, chosen)
 
 
 @register_op
@@ -156,6 +165,31 @@ class UnsortedSegmentSum(KeepsDtype):
     def examples(cls, draw: Draw) -> Iterator[Case]:
         yield case(draw.floats(6, *draw.shape(draw.dim(0, 2))), draw.ints(4, 6))
         yield case(draw.floats(6, 2), draw.ints(4, 6), num_segments=5)
+
+
+@register_op
+class SparseUnsortedSegmentSum(UnsortedSegmentSum):
+    """UnsortedSegmentSum of the rows `indices` of `data`."""
+
+    inputs = "data:table indices:index segment_ids:index"
+
+    def infer(self, data: Tensor, chosen: Tensor, ids: Tensor) -> Tensor:  # type: ignore[override]
+        require(data.rank, "data must have at least one axis")
+        require_integer_vector(chosen, "indices")
+        require_integer_vector(ids, "segment_ids")
+        return super().infer(Tensor((*chosen.shape, *data.shape[1:]), data.dtype), ids)
+
+    def run(self, data: Array, chosen: Array, ids: Array) -> Array:  # type: ignore[override]
+        require(chosen.shape == ids.shape, f"has {len(chosen)} indices but {len(ids)} segment ids")
+        return _summed(data, ids, self.rows, check_ids(chosen, len(data)))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [GradientSlice(g.inputs[1], g.Gather([g.grad(), g.inputs[2]]))]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.floats(5, *draw.shape(draw.dim(0, 2))), draw.ints(5, 6), draw.ints(4, 6))
+        yield case(draw.floats(3, 2), draw.ints(3, 6), draw.ints(4, 6), num_segments=5)
 
 
 @register_op

@@ -10,15 +10,23 @@ from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.stepping import Update
 
 
-@jit.loop
-def _momentum_loop(factors: Any, ids: Any, grad: Any, moment: Any, param: Any) -> None:
+@jit.update
+def _momentum_loop(factors: Any, g: Array, m: Array, w: Array, _: Array) -> None:
     lr, momentum, nesterov = factors
-    for i in range(len(ids)):
-        g, m, w = grad[i], moment[ids[i]], param[ids[i]]
-        for j in range(len(g)):
-            step = lr * g[j]
-            m[j] = velocity = momentum * m[j] + step
-            w[j] -= momentum * velocity + step if nesterov else velocity
+    for j in range(len(g)):
+        step = lr * g[j]
+        m[j] = velocity = momentum * m[j] + step
+        w[j] -= momentum * velocity + step if nesterov else velocity
+
+
+@jit.update
+def _telling_momentum_loop(factors: Any, g: Array, m: Array, w: Array, steps: Array) -> None:
+    lr, momentum, nesterov = factors
+    for j in range(len(g)):
+        step = lr * g[j]
+        m[j] = velocity = momentum * m[j] + step
+        steps[j] = step = momentum * velocity + step if nesterov else velocity
+        w[j] -= step
 
 
 class _Momentum(Update):
@@ -67,7 +75,9 @@ class MomentumSGDUpdate(_Momentum):
     outputs = "step moment param"
     updates = ((1, 1), (3, 2))
 
-    def compiled_rule(self) -> Callable[..., Any] | None:
+    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
+        if by_products:  # Caffe2's optimizers keep the step, in the gradient's blob.
+            return _telling_momentum_loop if self.n_inputs == 4 else None
         return _momentum_loop
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from paramreg.errors import ParamregError
-from paramreg.graph import Array, DType
+from paramreg.graph import Array, DType, TensorType
 from paramreg.graph.types import is_float
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
@@ -137,6 +137,10 @@ class _SoftmaxLoss(_Flattening):
         total = float(weights[0].sum()) if weights and not self.average_by_batch_size else examples
         return self.scale / total if total else 0.0
 
+    def records(self, *inputs: TensorType) -> bool:
+        has_weights = len(inputs) == len(self.signature()[0])
+        return not (self.label_prob or has_weights)
+
 
 @register_op
 class SoftmaxWithLoss(_SoftmaxLoss):
@@ -175,6 +179,11 @@ class SoftmaxWithLoss(_SoftmaxLoss):
                 losses *= weights[0].ravel()
             total = float(np.add.reduce(losses))
             loss = np.array(total * self.share(len(rows), weights), p.dtype)
+        return p.reshape(logits.shape), loss
+
+    def record(self, tape: Any, logits: Array, labels: Array) -> tuple[Any, ...]:
+        rows = as_matrix(logits, self.axis)
+        p, loss = tape.softmax_loss(rows, labels, self.share(len(rows), ()))
         return p.reshape(logits.shape), loss
 
     def gradient(self, g: Backward) -> Gradients:
@@ -261,3 +270,9 @@ class SoftmaxWithLossGradient(_SoftmaxLoss):
         share = self.share(len(p), weights) * dloss.item()
         dlogits *= weights[0].reshape(-1, 1) * share if weights else share
         return dlogits.reshape(logits.shape)
+
+    def record(self, tape: Any, logits: Array, labels: Array, p: Array, dloss: Array) -> Any:
+        p = as_matrix(p, self.axis)
+        return tape.softmax_loss_gradient(p, labels, dloss, self.share(len(p), ())).reshape(
+            logits.shape
+        )

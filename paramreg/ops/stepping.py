@@ -7,7 +7,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.graph.types import FLOAT32, FLOAT64, INT64
+from paramreg.graph.types import FLOAT32, FLOAT64
 from paramreg.ops import jit
 from paramreg.ops.base import Operator
 from paramreg.ops.counters import require_counter
@@ -24,7 +24,6 @@ from paramreg.ops.shapes import (
 
 #: Elements per block: a rule's operands and temporaries then stay in the cache.
 BLOCK = 1 << 15
-_ONE_ROW = np.zeros(1, INT64)
 
 
 def require_number(tensor: Tensor, label: str) -> None:
@@ -74,8 +73,8 @@ class Update(Operator):
         """Change a block of each tensor of the state in place, and return the by-products."""
         raise NotImplementedError
 
-    def compiled_rule(self) -> Callable[..., Any] | None:
-        """The `jit.loop` twin of `rule`, which takes factors, row ids, and then matrices."""
+    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
+        """The `jit.update` twin of `rule`, on the state and then on `by_products` if asked."""
         return None
 
     def default_outputs(self) -> int:
@@ -120,9 +119,10 @@ class Update(Operator):
                 kept[place] = results[target] = np.empty(grad.shape, grad.dtype)
 
         contiguous = all(tensor.flags.c_contiguous for tensor in state)
-        loop = self.compiled_rule()
-        if loop and not kept and contiguous and jit.worthwhile(grad, *state):
-            self._run_compiled(loop, factors, ids, grad, state)
+        loop = self.compiled_rule(bool(kept))
+        # A rule takes numpy several passes over each element.
+        if loop and contiguous and jit.worthwhile(grad, *state, work=4 * grad.size):
+            self._run_compiled(loop, factors, ids, grad, [*state, *kept.values()])
         elif ids is None:
             self._run_blocks(factors, grad, state, kept)
         else:
@@ -138,23 +138,28 @@ class Update(Operator):
         state: Sequence[Array],
     ) -> None:
         """Whole tensors pass as tables of one row."""
-        ids, rows = (_ONE_ROW, 1) if ids is None else (ids, len(state[0]))
+        rows = 1 if ids is None else len(state[0])
         width = state[0].size // rows
         tables = [x.reshape(rows, 1 if i == self.row_state else width) for i, x in enumerate(state)]
-        grad = np.ascontiguousarray(grad).reshape(len(ids), width)
-        grad.flags.writeable = False  # Writable or not, it then needs the same compiled code.
-        loop(tuple(map(np.float32, factors)), ids.copy(), grad, *tables)
+        grad = jit.operand(grad).reshape(-1, width)
+        loop(tuple(map(np.float32, factors)), ids if ids is None else ids.copy(), grad, *tables)
 
     def _run_blocks(
         self, factors: Sequence[float], grad: Array, state: Sequence[Array], kept: dict[int, Array]
     ) -> None:
         operands = [x.reshape(state[0].shape) for x in (grad, *kept.values())]
+        dtype = _working_dtype(state)
+        if state[0].ndim and grad.size <= BLOCK and all([x.dtype == dtype for x in (grad, *state)]):  # noqa: C419
+            by_products = self.rule(factors, operands[0], *state)
+            for place, target in zip(kept, operands[1:]):
+                target[...] = by_products[place]
+            return
         access: list[Any] = [["readonly"], *[["writeonly"]] * len(kept)]
         with np.nditer(
             [*operands, *state],
             ["external_loop", "buffered", "zerosize_ok"],
             access + [["readwrite"]] * len(state),
-            op_dtypes=[_working_dtype(state)] * (len(operands) + len(state)),
+            op_dtypes=[dtype] * (len(operands) + len(state)),
             casting="unsafe",
             buffersize=min(BLOCK, grad.size),
         ) as blocks:

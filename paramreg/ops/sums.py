@@ -50,6 +50,9 @@ class Sum(_Fold):
 
     function = np.add
 
+    def record(self, tape: Any, *inputs: Array) -> Any:
+        return functools.reduce(functools.partial(tape.apply, "add"), inputs)
+
     def gradient(self, g: Backward) -> Gradients:
         return [g.grad()] * self.n_inputs
 

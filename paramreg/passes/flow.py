@@ -18,6 +18,8 @@ class Node(NamedTuple):
     writes: tuple[int, ...]
     #: The place of `op` in the net, which keys its random numbers.
     origin: int
+    #: If it stands for a run of nodes, those.
+    parts: tuple["Node", ...] = ()
 
     @property
     def definition(self) -> type[Operator]:
@@ -87,7 +89,7 @@ class Flow:
         types = [TensorType(None, None)] * self.value_count
         for name, value in self.inputs.items():
             types[value] = inputs[name]
-        for op, reads, writes, _ in self.nodes:
+        for op, reads, writes, _, _ in self.nodes:
             for value, kind in zip(writes, infer_op(op, tuple([types[read] for read in reads]))):
                 types[value] = kind
         return types

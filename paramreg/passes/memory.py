@@ -13,7 +13,7 @@ def accumulate_early(flow: Flow) -> None:
     """Split each sum of many gradients into a chain, so that they need not all exist at once."""
     nodes = []
     for node in flow.nodes:
-        if node.op.type == "Sum" and node.is_gradient and len(node.reads) > 2:
+        if node.op.type == "Sum" and node.is_gradient and len(node.reads) > 2 and not node.parts:
             pair = node.op._replace(inputs=node.op.inputs[:2])
             running = node.reads[0]
             for value in node.reads[1:-1]:
@@ -36,7 +36,7 @@ def update_early(flow: Flow) -> None:
     eager = {
         place
         for place, node in enumerate(flow.nodes)
-        if place > last or (node.is_gradient and node.op.type in ("Sum", "Copy"))
+        if place > last or (node.is_gradient and node.op.type in ("Sum", "Copy") and not node.parts)
     }
     flow.nodes = [flow.nodes[place] for place in topological(_prerequisites(flow, eager), eager)]
 

@@ -7,10 +7,15 @@ from collections.abc import Callable
 
 from paramreg.passes.flow import Flow
 from paramreg.passes.fusion import fuse_batch_norm
+from paramreg.passes.joins import join_once, spread_late
+from paramreg.passes.runs import record_runs
 from paramreg.passes.stacking import batch_shared_layers, merge_weight_gradients
 
 REWRITES: tuple[Callable[[Flow], None], ...] = (
     merge_weight_gradients,
     batch_shared_layers,
+    spread_late,
+    join_once,
     fuse_batch_norm,
+    record_runs,
 )

@@ -40,7 +40,7 @@ def flattened(g: Backward, blob: str, gradient: GradientSlice) -> GradientSlice:
     if indices in g.flat:
         return gradient
     shape, dtype = g.type_of(indices)
-    if shape is None or len(shape) != 1:
+    if (shape is None or len(shape) != 1) and gradient not in g.listed:
         indices = g.Reshape([indices], shape=(-1,))
         table = g.type_of(blob).shape
         if table is not None and all(table[1:]):

@@ -16,6 +16,7 @@ from paramreg.passes import memory
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.rewrites import REWRITES
 from paramreg.runtime.cells import Cell, Store, read_only
+from paramreg.runtime.replay import Replayer
 
 _CHECKED_SHAPES = 256
 
@@ -124,12 +125,12 @@ class Plan:
             if node.op.seed is None and self._seed is not None:
                 node = node._replace(op=node.op._replace(seed=self._seed))
             wanted = tuple([value in needed for value in node.writes])
-            operator = bind(node.op, wanted)
+            kernel = Replayer(node).run if node.parts else bind(node.op, wanted).run
             writes = tuple([value if value in needed else -1 for value in node.writes])
-            is_special = bool(operator.takes_context or operator.updates)
+            is_special = bool(node.definition.takes_context or node.definition.updates)
             is_special |= not flow.stores.keys().isdisjoint(node.writes)
             frees = last_reads if self._plan_memory else ()
-            steps.append(_Step(operator.run, node.reads, writes, frees, is_special, node))
+            steps.append(_Step(kernel, node.reads, writes, frees, is_special, node))
         return flow, steps
 
 
@@ -172,6 +173,8 @@ class _Execution:
         except (ParamregError, ValueError, IndexError, MemoryError) as error:
             if isinstance(error, ParamregError) and not self._has_changed:
                 self._store.torn = was_torn  # Kernels refuse before they write.
+            if node.parts and isinstance(error, ParamregError):
+                raise  # It already names the part.
             raise in_operator(node.op, error) from error
         self._commit()
         self._store.random_runs += is_random

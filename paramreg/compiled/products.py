@@ -1,0 +1,173 @@
+"""Products of float32 matrices whose rows and columns may each span several axes of any strides.
+
+So a convolution multiplies by a view of its windows, and never writes the patches out. BLAS is
+as quick on large matrices, but on those of a training step it spends half its time on packing
+both operands and on its threads.
+
+Columns are cut into panels as wide as a tile. A thread copies a stretch of a panel of B to its
+stack, and runs every row of A past it. Sums are taken in one order, whatever the threads do.
+"""
+
+import numpy as np
+
+from paramreg.compiled import machine, tiles
+from paramreg.compiled.layouts import Layout, lay_out
+from paramreg.compiled.programs import DETAILS, OPERANDS, Call, Program
+from paramreg.compiled.tiles import AHEAD, HEIGHT, LANES, PITCH, WIDTH
+from paramreg.graph import Array
+
+#: The rows of B in a stretch of a panel.
+_DEPTH = 512
+_REMEMBERED_BYTES = 1 << 26
+_programs: dict[object, Program] = {}
+_remembered_bytes = 0
+
+
+def multiply(
+    a: Array,
+    b: Array,
+    c: Array,
+    ranks: tuple[int, int] = (0, 1),
+    *,
+    row_bias: Array | None = None,
+    column_bias: Array | None = None,
+    adds: bool = False,
+) -> None:
+    """Set `c` to `a @ b` plus a contiguous bias, or with `adds`, add to it. None may be empty.
+
+    The axes are (*groups, *rows, *depths), (*groups, *depths, *columns) and (*groups, *rows,
+    *columns); `ranks` counts those of the groups and of the rows. `row_bias` runs over the groups'
+    rows, and starts again if it is shorter. With `adds`, elements of `c` may overlap if they
+    agree in their group and in their first row axis.
+    """
+    global _remembered_bytes
+    biases = 0 if row_bias is None else row_bias.size, column_bias is None
+    key = (a.shape, b.shape, a.strides, b.strides, c.strides, ranks, biases, adds)
+    program = _programs.get(key)
+    if program is None:
+        places = [
+            (-1 if x is None else n, 0) for n, x in enumerate((a, b, c, row_bias, column_bias))
+        ]
+        program = Program([(call(lay_out(a, b, c, *ranks, adds), biases[0], adds), places)])
+        _remembered_bytes += program.nbytes
+        if _remembered_bytes > _REMEMBERED_BYTES:
+            _programs.clear()
+            _remembered_bytes = 0
+        _programs[key] = program
+    program.run((id(a), id(b), id(c), id(row_bias), id(column_bias)))
+
+
+def call(layout: Layout, row_biases: int = 0, adds: bool = False, is_packed: bool = False) -> Call:
+    """The kernel of `multiply`. Its operands are A, B, C, the two biases, and room for B's panels.
+
+    Without that room, panels are packed on the stack. With `is_packed`, an earlier call filled it.
+    """
+    head = [*(table.shape[-1] for table in layout[:5]), row_biases, adds, is_packed]
+    details = np.concatenate([head, *[table.ravel() for table in layout]])
+    return Call(_multiply(), len(layout.parts), min(len(layout.parts), 256), details)
+
+
+def room_for_panels(layout: Layout) -> int:
+    """The floats that B takes when packed, or 0 if several parts would pack one panel."""
+    if layout.groups.shape[1] > 1 or layout.parts[:, 1].any():
+        return 0
+    return int((len(layout.panels) - 1) * (layout.depths.shape[1] + LANES) + 1) * WIDTH
+
+
+_panel_space = machine.scratch((_DEPTH + LANES) * PITCH)
+_ZEROS = np.zeros(AHEAD, np.int64)
+
+
+@machine.helper
+def _pack(panel: int, b: int, depths: Array, columns: Array, runs: Array) -> None:
+    """Copy B to `panel`, in order: each copy spills zeros, which the later ones overwrite."""
+    is_whole = runs[0] >= len(columns)
+    for k in range(len(depths)):
+        target, source, j = panel + k * PITCH, b + depths[k], 0
+        if is_whole:
+            for j in range(0, len(columns), LANES):
+                tiles.copy(target + 4 * j, source + columns[0] + 4 * j, len(columns) - j)
+            continue
+        while j < len(columns):
+            count = min(runs[np.uintp(j)], LANES, len(columns) - j)
+            tiles.copy(target + 4 * j, source + columns[np.uintp(j)], count)
+            j += count
+
+
+@machine.helper
+def _pack_transposed(panel: int, b: int, depths: Array, columns: Array, runs: Array) -> None:
+    for j in range(0, len(columns), LANES):
+        offsets, last, k = _address(columns, j), len(columns) - 1 - j, 0
+        while k < len(depths):
+            count = min(runs[k], LANES, len(depths) - k)
+            tiles.transpose(panel + k * PITCH + 4 * j, b + depths[k], offsets, last, count)
+            k += count
+
+
+@machine.helper
+def _address(table: Array, place: int) -> int:
+    return int(np.int64(table.ctypes.data) + table.itemsize * place)
+
+
+@machine.helper
+def _lines(offsets: Array, first: int) -> int:
+    """Where `AHEAD` offsets are, from `first` on or else the last ones."""
+    last = len(offsets) - AHEAD
+    return int(_address(offsets, min(first, last)) if last >= 0 else _address(_ZEROS, 0))
+
+
+@machine.helper
+def _table(address: int, rows: int, columns: int) -> tuple[Array, int]:
+    """The table at an address, and the address after it."""
+    return machine.words(address, (rows, columns)), address + 8 * rows * columns
+
+
+@machine.kernel
+def _multiply(address: int, start: int, stop: int) -> None:
+    operands = machine.words(address, OPERANDS + 1)
+    count, height, depth, width, cuts, row_biases, adds, is_packed = machine.words(
+        operands[DETAILS], 8
+    )
+    groups, after = _table(operands[DETAILS] + 8 * 8, 3, count)
+    rows, after = _table(after, 2, height)
+    depths, after = _table(after, 3, depth)
+    columns, after = _table(after, 3, width)
+    panels, after = _table(after, 1, cuts)
+    parts, after = _table(after, stop, 5)
+    panel, stretch = _panel_space(), LANES * -(-depth // (LANES * -(-depth // _DEPTH)))
+    for part in range(start, stop):
+        group, top, bottom, left, right = parts[part]
+        a, b = operands[0] + groups[0, group], operands[1] + groups[1, group]
+        row_bias = operands[3] + 4 * (group * height % row_biases) if row_biases else 0
+        for place in range(left, right):
+            j, end = panels[0, place], panels[0, place + 1]
+            c = operands[2] + groups[2, group] + columns[1, j]
+            for k in range(0, depth, stretch):
+                some_depths = depths[1, k : k + stretch]
+                if operands[5]:
+                    panel = (operands[5] + 63 & -64) + (place * (depth + LANES) + k) * PITCH
+                if is_packed:
+                    pass
+                elif min(depths[2, 0], LANES) > min(2 * columns[2, 0], LANES):
+                    _pack_transposed(panel, b, some_depths, columns[0, j:end], depths[2, k:])
+                else:
+                    _pack(panel, b, some_depths, columns[0, j:end], columns[2, j:])
+                added = c if k or adds else operands[4] + 4 * j if operands[4] else panel
+                next_j, next_k = (j, k + stretch) if k + stretch < depth else (end, 0)
+                next_k = min(next_k, depth - len(some_depths))
+                i, tile_count = top, -((top - bottom) // HEIGHT)
+                for tile in range(tile_count):
+                    size = (bottom - top) // tile_count + (tile < (bottom - top) % tile_count)
+                    if height > width or tile * AHEAD >= WIDTH:  # The larger one is less cached.
+                        coming = a, _lines(rows[0], i + size), _address(depths[0], k)
+                    else:
+                        lines = _lines(columns[0], next_j + tile * AHEAD)
+                        coming = b, lines, _address(depths[1], next_k)
+                    tiles.multiply(
+                        size, end - j, len(some_depths),
+                        a, _address(rows[0], i), _address(depths[0], k), panel,
+                        c, _address(rows[1], i), added, 0 if added == panel else end - j,
+                        row_bias + 4 * i if row_bias and not k else _address(_ZEROS, 0),
+                        coming[0], coming[1], coming[2],
+                    )  # fmt: skip
+                    i += size

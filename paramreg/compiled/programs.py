@@ -1,0 +1,63 @@
+"""Lists of kernel calls that run without Python between them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paramreg.compiled import machine, team
+from paramreg.graph import Array
+
+#: A kernel gets the address of some words: those of its operands, of its details, and one that
+#: it sets to refuse its input.
+OPERANDS = 6
+DETAILS, REFUSED = OPERANDS, OPERANDS + 1
+_HEAD = 4
+
+
+class Call(NamedTuple):
+    """A kernel, with all that it needs but its operands. Threads share its `count` in `parts`."""
+
+    address: int
+    count: int  # type: ignore[assignment]
+    parts: int
+    details: Array
+
+
+class Program:
+    """Calls, each with a place per operand: the number of an array or -1, and an offset in it."""
+
+    def __init__(self, calls: Sequence[tuple[Call, Sequence[tuple[int, int]]]]) -> None:
+        self._details = [call.details for call, _ in calls]  # The table has only their addresses.
+        self._table = np.full((len(calls), _HEAD + 2 * OPERANDS), -1, np.int64)
+        for row, (call, places) in zip(self._table, calls):
+            words = [*call[:3], call.details.ctypes.data, *(n for place in places for n in place)]
+            row[: len(words)] = words
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+        return self._table.nbytes + sum(details.nbytes for details in self._details)
+
+    def run(self, ids: tuple[int, ...] | Array) -> bool:
+        """Run on the arrays of these `id`s. False if a kernel refused."""
+        return bool(_run(team.board(), self._table, ids))
+
+
+_words_space = machine.scratch(8 * (REFUSED + 1))
+
+
+@machine.cached
+def _run(board: int, table: Array, ids: Any) -> bool:
+    space = _words_space()
+    words = machine.words(space, REFUSED + 1)
+    words[REFUSED] = 0
+    for row in table:
+        words[DETAILS] = row[3]
+        for operand in range(OPERANDS):
+            array, offset = row[_HEAD + 2 * operand], row[_HEAD + 2 * operand + 1]
+            words[operand] = machine.data(ids[array]) + offset if array >= 0 else 0
+        team.lead(board, row[0], space, row[1], row[2])
+        if words[REFUSED]:
+            return False
+    return True

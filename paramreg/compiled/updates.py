@@ -1,0 +1,67 @@
+"""The walk of an optimizer's rule over a parameter and its state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paramreg.compiled import machine, team
+from paramreg.graph import Array
+
+#: Scattered rows miss the cache, so the start of each is asked for this many ids ahead.
+_AHEAD = 24
+_LINE = 64
+_PART_SIZE = 1 << 14
+_NO_IDS = np.zeros(0, np.int64)
+
+
+def over_rows(rule: Callable[..., None]) -> Callable[..., None]:
+    """A function of `(factors, ids, grad, *tables)` that applies `rule` to the rows `ids`.
+
+    `rule` takes the factors, and a row of the gradient and of each of three tables. All uses of a
+    row fall to one thread, so they keep their order. Without ids, each table is one long row.
+    """
+    step = machine.uncounted(rule)
+
+    def body(
+        start: int, stop: int, parts: int, factors: Any, ids: Array, grad: Array, tables: Any
+    ) -> None:
+        a, b, c = tables
+        if not parts:
+            span = slice(start, stop)
+            step(factors, grad[0, span], a[0, span], b[0, span], c[0, span])
+            return
+        for i in range(len(ids)):
+            ahead = ids[min(i + _AHEAD, len(ids) - 1)]
+            if _owner(ahead, parts) == start:
+                _prefetch_row(a, ahead)
+                _prefetch_row(b, ahead)
+                if c.ctypes.data != b.ctypes.data:
+                    _prefetch_row(c, ahead)
+            row = ids[i]
+            if _owner(row, parts) == start:
+                step(factors, grad[i], a[row], b[row], c[row])
+
+    loop = team.shared(body, rule)
+
+    def apply(factors: Any, ids: Array | None, grad: Array, *tables: Array) -> None:
+        three = (*tables, tables[-1])[:3]
+        if ids is None:
+            loop(grad.size, grad.size // _PART_SIZE + 1, 0, factors, _NO_IDS, grad, three)
+        else:
+            loop(parts := team.size(), parts, parts, factors, ids, grad, three)
+
+    return apply
+
+
+@machine.helper
+def _owner(row: int, parts: int) -> int:
+    """A part for each row, as if at random, so that no pattern of ids leaves a thread idle."""
+    return (row * 0x9E3779B1 & 0xFFFFFFFF) * parts >> 32
+
+
+@machine.uncounted
+def _prefetch_row(table: Array, row: int) -> None:
+    start = np.int64(table[row].ctypes.data)
+    for address in range(start & -_LINE, start + min(table.strides[0], 8 * _LINE), _LINE):
+        machine.prefetch(address)
