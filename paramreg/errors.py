@@ -61,12 +61,13 @@ class Site(NamedTuple):
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _site = functools.lru_cache(1 << 12)(Site)  # The operators of a loop share one object.
-_blamed: ContextVar[Site | None] = ContextVar("blamed", default=None)
+#: The place that `call_site` gives, if not the caller's line.
+blamed: ContextVar[Site | None] = ContextVar("blamed", default=None)
 
 
 def call_site() -> Site:
     """The innermost caller outside this package, unless `blame` names another place."""
-    site = _blamed.get()
+    site = blamed.get()
     if site is not None:
         return site
     frame = sys._getframe(2)
@@ -82,10 +83,10 @@ class blame:
         self._site = site
 
     def __enter__(self) -> None:
-        self._token = _blamed.set(self._site)
+        self._token = blamed.set(self._site)
 
     def __exit__(self, *_: object) -> None:
-        _blamed.reset(self._token)
+        blamed.reset(self._token)
 
 
 def warn(message: str, category: type[Warning] = ParamregWarning) -> None:

@@ -33,7 +33,7 @@ def members(cls):
 def is_internal(cls, name):
     """Whether the library's parts share it, but users are not promised it."""
     docs = (getattr(getattr(base, name, None), "__doc__", None) or "" for base in cls.__mro__)
-    return name in ("alias", "master") or any(doc.startswith("Internal:") for doc in docs)
+    return name in ("asked", "master") or any(doc.startswith("Internal:") for doc in docs)
 
 
 def public():

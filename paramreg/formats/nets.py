@@ -155,5 +155,5 @@ def _init_manifest(model: ModelHelper, parameters: list[Parameter]) -> Any:
         original = owner.original and (owner.original.master or owner.original)
         ops = [] if parameter.master else parameter.init_ops(registry.seed, original)
         if not any(op.type.startswith("Given") for op in ops) and not parameter.is_opaque:
-            append_ops(entry.initializer, ops)
+            append_ops(entry, ops, "initializer")
     return described

@@ -1,6 +1,7 @@
 """Operators and graphs."""
 
-from collections.abc import Container, Mapping
+import functools
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,10 +39,9 @@ class Op(NamedTuple):
 
     def renamed(self, names: Mapping[str, str]) -> "Op":
         """The same operator on other blobs."""
-        return self._replace(
-            inputs=tuple([names.get(name, name) for name in self.inputs]),
-            outputs=tuple([names.get(name, name) for name in self.outputs]),
-        )
+        inputs = tuple(map(names.get, self.inputs, self.inputs))
+        outputs = tuple(map(names.get, self.outputs, self.outputs))
+        return op_of((self.type, inputs, outputs, *self[3:]))
 
     def __str__(self) -> str:
         inputs, outputs = (
@@ -50,6 +50,10 @@ class Op(NamedTuple):
         )
         where = f" at {self.site}" if self.site else ""
         return f"{self.type}({inputs}) -> {outputs or 'nothing'}{where}"
+
+
+#: An `Op` from a tuple of all its fields, in half the time, for code that makes one per operator.
+op_of: Callable[[tuple[Any, ...]], Op] = functools.partial(tuple.__new__, Op)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,11 @@ class Graph:
     #: The rest of the `NetDef`, serialized.
     rest: bytes = b""
 
+    def holding(self, ops: tuple[Op, ...], inputs: tuple[str, ...] | None = None) -> "Graph":
+        """The same net with other operators, and perhaps other inputs."""
+        inputs = self.inputs if inputs is None else inputs
+        return Graph(self.name, ops, inputs, self.outputs, self.args, self.seed, self.rest)
+
 
 class GradientSlice(NamedTuple):
     """A sparse gradient: the blob `values` holds the rows that the blob `indices` names."""
@@ -77,7 +86,11 @@ class GradientSlice(NamedTuple):
 def fresh_name(base: str, *taken: Container[str]) -> str:
     """`base`, or the first of `base_2`, `base_3`, ... that none of `taken` holds."""
     name, number = base, 1
-    while any(name in names for names in taken):
+    while True:
+        for names in taken:
+            if name in names:
+                break
+        else:
+            return name
         number += 1
         name = f"{base}_{number}"
-    return name

@@ -1,5 +1,6 @@
 """Tensor types, and the dtypes' names and numbers."""
 
+import functools
 import math
 import operator
 import os
@@ -77,7 +78,7 @@ UNKNOWN = TensorType(None, None)
 
 def as_dtype(value: Any) -> DType:
     """A dtype from numpy's spellings, or from Caffe2's number or name for it."""
-    if isinstance(value, int | np.integer | str):
+    if isinstance(value, (str, int, np.integer)):
         known = _BY_CAFFE2_KEY.get(value.upper() if isinstance(value, str) else int(value))
         if known is not None:
             return known
@@ -87,6 +88,8 @@ def as_dtype(value: Any) -> DType:
         dtype: DType = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
         raise ShapeError(f"{value!r} is not a dtype. Try 'float32' or 'int64'.") from None
+    if dtype.kind in "fiub" and dtype.isnative and not dtype.fields:
+        return dtype
     if dtype.kind in "USMm" or dtype.fields or dtype.shape or dtype.name.startswith("void"):
         raise ShapeError(f"{value!r} is not a numeric dtype.")
     return dtype.newbyteorder("=") if not dtype.isnative else dtype
@@ -94,6 +97,12 @@ def as_dtype(value: Any) -> DType:
 
 def as_shape(value: Any, *, free: bool = False) -> Shape:
     """A shape from a user's integer or sequence. `free` allows `None` for a dimension."""
+    if type(value) is tuple and _PLAIN_DIMS.issuperset(map(type, value)):
+        return _plain_shape(value, free)
+    return _checked_shape(value, free)
+
+
+def _checked_shape(value: Any, free: bool) -> Shape:
     try:
         dims = (value,) if isinstance(value, int | np.integer) else value
         shape = tuple([None if free and dim is None else operator.index(dim) for dim in dims])
@@ -111,6 +120,11 @@ def as_shape(value: Any, *, free: bool = False) -> Shape:
     return shape
 
 
+_PLAIN_DIMS = frozenset({int, type(None)})
+_plain_shape = functools.lru_cache(1 << 12)(_checked_shape)
+
+
+@functools.lru_cache(64)  # A dtype's name takes long to find.
 def is_float(dtype: DType | None) -> bool:
     """Whether `dtype` is known to be floating point, bfloat16 included."""
     return dtype is not None and (dtype.kind == "f" or "float" in dtype.name)
@@ -118,8 +132,8 @@ def is_float(dtype: DType | None) -> bool:
 
 def count(dims: Iterable[Dim]) -> Dim:
     """The product of dimensions, or `None` if one is free."""
-    dims = tuple(dims)
-    return None if None in dims else math.prod(dim or 0 for dim in dims)
+    sizes: tuple[Any, ...] = tuple(dims)
+    return None if None in sizes else math.prod(sizes)
 
 
 def convert(value: Any, declared: TensorType, name: str) -> Array:

@@ -25,12 +25,14 @@ class Versions:
 
         names, producers, final = self.names, self.producers, self.final
         for index, op in enumerate(self.ops):
+            reads = []
             for name in op.inputs:
                 if name not in final:
                     final[name] = self.external[name] = len(names)
                     names.append(name)
                     producers.append(-1)
-            self.reads.append(tuple([final[name] for name in op.inputs]))
+                reads.append(final[name])
+            self.reads.append(tuple(reads))
             first = len(names)
             for name in op.outputs:
                 final[name] = len(names)
@@ -64,4 +66,7 @@ def read_from_outside(ops: Iterable[Op], outputs: Iterable[str] = ()) -> dict[st
             if name not in written:
                 read[name] = None
         written.update(op.outputs)
-    return read | dict.fromkeys(name for name in outputs if name not in written)
+    for name in outputs:
+        if name not in written:
+            read[name] = None
+    return read

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from paramreg import init
-from paramreg.errors import ParamregError, ShapeError, SharingError, call_site
+from paramreg.errors import ParamregError, ShapeError, SharingError, blamed, call_site
 from paramreg.graph import DType, Shape
 from paramreg.graph.types import FLOAT16, FLOAT32, count, is_float
 from paramreg.model import BlobReference, ModelHelper
 from paramreg.model.blob import full_name, name_in
 from paramreg.model.helper import transaction
-from paramreg.params import Initializer, ParameterTags
+from paramreg.params import Initializer, ParameterTags, ParameterType
 
 XAVIER, ZEROS, ONES = init.Xavier(), init.Constant(0.0), init.Constant(1.0)
 
@@ -37,10 +37,12 @@ class Layer:
                 f"{sites[self.name]}. Rename one, or pass reuse=True to share their parameters."
             )
         self._transaction.__enter__()
+        self._blamed = blamed.set(site)  # Spares each step of the layer the search for this line.
         sites.setdefault(self.name, site)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        blamed.reset(self._blamed)
         self._transaction.__exit__(failure)
 
     @property
@@ -80,28 +82,29 @@ class Layer:
         tag: str,
         initializer: Initializer | None,
         default: Initializer,
-        **options: Any,
+        param_type: ParameterType | None = None,
     ) -> BlobReference:
         """The parameter `<name>_<suffix>`, in its own dtype."""
-        keeps_dtype = self.dtype == FLOAT32 or getattr(initializer, "master", None) is not None
-        if isinstance(initializer, init.Given) and initializer.dtype != FLOAT16:
-            keeps_dtype = False
-        if self.dtype == FLOAT16 and tag != ParameterTags.COMPUTED:
+        dtype: DType | None = self.dtype
+        if dtype == FLOAT16 and tag != ParameterTags.COMPUTED:
             default = init.Half(default)
+        is_converted = isinstance(initializer, init.Given) and initializer.dtype != FLOAT16
+        if not is_converted and (dtype == FLOAT32 or getattr(initializer, "master", None)):
+            dtype = None
         return self.model.create_param(
             BlobReference(f"{self.name}_{suffix}"),
             shape,
             initializer,
             tag,
             default_initializer=default,
-            dtype=None if keeps_dtype else self.dtype,
+            dtype=dtype,
+            param_type=param_type,
             reuse=self._reuse,
-            **options,
         )
 
     def computing(self, blob: BlobReference) -> BlobReference:
         """A parameter in the dtype that the layer computes in."""
-        dtype = self.model.registry.blobs[blob].dtype
+        dtype = self.model.registry.blobs[blob.name].dtype
         if dtype == self.dtype:
             return blob
         is_half = (dtype, self.dtype) == (FLOAT16, FLOAT32)

@@ -40,7 +40,7 @@ def fc(
         else:
             b = model.net.ConstantFill(shape=(dim_out,), dtype=layer.dtype)
         axis = axis + len(layer.shape) if axis < 0 else axis
-        return layer.output("FC", [layer.x, w, b], axis=None if axis == 1 else axis)
+        return layer.output("FC", [layer.x, w, b], **({} if axis == 1 else {"axis": axis}))
 
 
 def conv(

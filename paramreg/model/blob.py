@@ -20,21 +20,20 @@ class BlobReference(str):
     names, as in Caffe2.
     """
 
-    #: The net that it came from.
-    net: "Net | None" = None
-    #: For a parameter, the name under which it was requested, if that is an alias.
-    alias: str | None = None
+    __slots__ = ("asked", "name", "net")
     __array_ufunc__ = None  # So that `array * blob` is left to `__rmul__`.
+    #: The full name, as a plain string.
+    name: str
+    #: The net that it came from.
+    net: "Net | None"
+    #: Internal: the name that it was requested by, which for a parameter may be an alias.
+    asked: str
 
     def __new__(cls, name: str, net: "Net | None" = None) -> "BlobReference":
         reference = str.__new__(cls, name)
+        reference.name = reference.asked = name if type(name) is str else str.__str__(reference)
         reference.net = net
         return reference
-
-    @property
-    def name(self) -> str:
-        """The full name, as a plain string."""
-        return str.__str__(self)
 
     def _type(self) -> TensorType:
         return UNKNOWN if self.net is None else self.net.draft.type_of(self)
@@ -51,19 +50,24 @@ class BlobReference(str):
 
     def _net_with(self, other: object = None) -> "Net":
         """The net to add to. Models share parameters, so an activation's net comes first."""
-        nets = [(b.net, b) for b in (self, other) if isinstance(b, BlobReference) and b.net]
-        if not nets:
+        ours, theirs = self.net, other.net if isinstance(other, BlobReference) else None
+        if ours is None or theirs is None or ours is theirs:
+            net = ours or theirs
+        else:
+            is_theirs = ours.draft.holds_parameter(self) and not theirs.draft.holds_parameter(
+                str(other)
+            )
+            net = theirs if is_theirs else ours
+        if net is None:
             raise ParamregError(f"{self!r} belongs to no net, so it cannot be computed with.")
-        return next((net for net, blob in nets if not net.draft.holds_parameter(blob)), nets[0][0])
+        return net
 
     def _apply(self, kind: str, other: Any, flipped: bool = False, **args: Any) -> "BlobReference":
         net = self._net_with(other)
-        with Transaction(net.draft):
-            if not isinstance(other, str):
-                other = net.constant(other, self.dtype)
-            result: BlobReference = net.add(
-                kind, [other, self] if flipped else [self, other], **args
-            )
+        if not isinstance(other, str):
+            with Transaction(net.draft):
+                return self._apply(kind, net.constant(other, self.dtype), flipped, **args)
+        result: BlobReference = net.add(kind, [other, self] if flipped else [self, other], **args)
         return result
 
     def __add__(self, other: Any) -> "BlobReference":
@@ -118,7 +122,7 @@ class BlobReference(str):
 def full_name(blob: object) -> str:
     """While building: a reference's own name, or a plain string inside the current scope."""
     if isinstance(blob, BlobReference):
-        return blob.alias or str.__str__(blob)
+        return blob.asked
     if not isinstance(blob, str) or not blob:
         is_value = isinstance(blob, float | int) or hasattr(blob, "dtype")
         hint = " Use net.constant() for values." if is_value else ""
@@ -132,7 +136,7 @@ def name_in(net: "Net", blob: object) -> str:
         return full_name(blob)
     if blob.net is not net and blob.net is not None:
         refuse_foreign(net, blob)
-    return blob.alias or str.__str__(blob)
+    return blob.asked
 
 
 def refuse_foreign(net: "Net", blob: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from paramreg.errors import ParamregError
-from paramreg.ops import Operator, lookup
+from paramreg.ops import OPERATORS, Operator, lookup
 from paramreg.ops.base import check_argument_names
 from paramreg.passes.shapes import args_key
 
@@ -16,10 +16,11 @@ _checked: dict[object, Operator] = {}
 
 def checked_call(kind: str, args: Mapping[str, Any], n_inputs: int, n_outputs: int) -> Operator:
     """The operator with these arguments. Its `args` are in their declared types, and shared."""
-    definition = lookup(kind)
+    definition = OPERATORS.get(kind) or lookup(kind)
+    key: object = (definition, n_inputs, n_outputs)
     if args:
         args = {name: _frozen(value) for name, value in args.items() if value is not None}
-    key: object = (definition, args_key(args), n_inputs, n_outputs)
+        key = (key, args_key(args))
     try:
         operator = _checked.get(key)
     except TypeError:  # An argument is an array.

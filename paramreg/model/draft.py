@@ -64,8 +64,8 @@ class Draft:
         """The canonical name of an input that no operator here has made."""
         if self.registry is None:
             return name
-        if name in self.registry:
-            return self.registry.canonical(name)
+        if found := self.registry.find(name):
+            return found
         hint = did_you_mean(name, [*self.types, *self.requested])
         if name.removeprefix(current_scope()) in self.types:
             hint += " A plain string is taken inside the current scope; pass the reference."
@@ -81,12 +81,14 @@ class Draft:
         """Whether this name means a registered blob here."""
         return self.registry is not None and blob in self.registry and blob not in self.types
 
+    def registered(self) -> Iterable[str]:
+        """The canonical names of the registered blobs that it uses."""
+        return () if self.registry is None else self.registry.distinct(self.requested)
+
     def persistent(self) -> dict[str, TensorType]:
-        """The registered blobs that it uses, by canonical name."""
-        if self.registry is None:
-            return {}
-        blobs = self.registry.blobs
-        return {name: blobs[name].type for name in self.registry.distinct(self.requested)}
+        """The types of those blobs."""
+        blobs = _NO_BLOBS if self.registry is None else self.registry.blobs
+        return {name: blobs[name].type for name in self.registered()}
 
     def frozen_parameters(self) -> set[str]:
         """The canonical names of the frozen parameters."""
@@ -94,7 +96,7 @@ class Draft:
 
     def unused_name(self, base: str) -> str:
         """`base`, numbered if the net or its registry already has such a blob."""
-        if base not in self.types and (self.registry is None or base not in self.registry):
+        if base not in self.types and (self.registry is None or not self.registry.find(base)):
             return base
         return fresh_name(base, self.types, self.registry or ())
 
@@ -106,32 +108,45 @@ class Draft:
         """Add an operator on canonical names, if it passes its shape rule."""
         types = self.types
         blobs = _NO_BLOBS if self.registry is None else self.registry.blobs
-        given = [
-            types.get(name) or (blobs[name].type if name in blobs else UNKNOWN)
-            for name in op.inputs
-        ]
-        results = infer_op(op, tuple(given))
-        if len(op.outputs) > 1 and len(set(op.outputs)) < len(op.outputs):
+        given: list[TensorType] = []
+        outside = []
+        for name in op.inputs:
+            kind = types.get(name)
+            if kind is None:
+                outside.append(len(given))
+                kind = blobs[name].type if name in blobs else UNKNOWN
+            given.append(kind)
+        outputs, results = op.outputs, infer_op(op, tuple(given))
+        is_plain = len(outputs) == 1 and outputs[0] not in blobs
+        if not is_plain:
+            self._check_writes(op, results, blobs)
+        for place in outside:
+            if op.inputs[place] in blobs:
+                self.requested[(op.via or op.inputs)[place]] = None
+            else:
+                self.declare_input(op.inputs[place], UNKNOWN)
+        if is_plain:
+            types[outputs[0]] = results[0]
+        else:
+            for name, result in zip(outputs, results):
+                if name not in blobs or name in types:
+                    types[name] = result
+                elif name not in op.inputs:
+                    self.requested[name] = None
+        self.ops.append(op)
+        self._typed += 1
+
+    def _check_writes(
+        self, op: Op, results: Sequence[TensorType], blobs: dict[str, Parameter]
+    ) -> None:
+        if len(set(op.outputs)) < len(op.outputs):
             raise ParamregError(f"{op}: two outputs have the same name.")
         for name, result in zip(op.outputs, results):
-            if name in blobs and name not in types and not blobs[name].type.admits(result):
+            if name in blobs and name not in self._types and not blobs[name].type.admits(result):
                 raise ShapeError(
                     f"{op} would write {result} to the parameter {name!r}, which is "
                     f"{blobs[name].type}."
                 )
-        for name, asked in zip(op.inputs, op.via or op.inputs):
-            if name not in types:
-                if name in blobs:
-                    self.requested[asked] = None
-                else:
-                    self.declare_input(name, UNKNOWN)
-        for name, result in zip(op.outputs, results):
-            if name not in blobs or name in types:
-                types[name] = result
-            elif name not in op.inputs:
-                self.requested[name] = None
-        self.ops.append(op)
-        self._typed += 1
 
     def extend(self, ops: Iterable[Op]) -> None:
         """Add operators that the library made or read. Their types are inferred on demand."""
@@ -154,8 +169,8 @@ class Draft:
             for op in draft.ops:
                 used += op.via or op.inputs
                 used += op.outputs
-            local, registry = self.types, self.registry
-            draft.requested = {n: None for n in used if n not in local and n in registry}
+            local = self.types
+            draft.requested = {n: None for n in self.registry.registered(used) if n not in local}
         return draft
 
     def graph(self) -> Graph:
@@ -166,7 +181,7 @@ class Draft:
             ops: Sequence[Op] = self.ops
             if self.frozen:
                 ops = partial.hold_still(ops, self.frozen_parameters(), self.types)
-            self._snapshot = state, replace(self.header, ops=tuple(ops))
+            self._snapshot = state, self.header.holding(tuple(ops))
         return self._snapshot[1]
 
     def _follow_ties(self) -> None:
@@ -202,10 +217,10 @@ class Draft:
         if self.registry is None and set(inputs) <= set(graph.inputs):
             inputs = graph.inputs  # As the file that it came from listed them.
         ops = tuple([with_exact_values(op) if "values" in op.args else op for op in graph.ops])
-        graph = replace(graph, ops=ops, inputs=inputs)
+        graph = graph.holding(ops, inputs)
         if self.registry is None:
             return graph, None
-        return graph, manifest.describe(self.registry, self.persistent(), data, ops, self.frozen)
+        return graph, manifest.describe(self.registry, self.registered(), data, ops, self.frozen)
 
 
 class Transaction:
@@ -221,7 +236,7 @@ class Transaction:
         registry = self._draft.registry
         self._mark = 0 if registry is None else registry.begin()
         self._length = len(self._draft.ops)
-        self._sizes = list(map(len, self._tables))
+        self._sizes = [*map(len, self._tables)]
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         draft = self._draft

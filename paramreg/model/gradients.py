@@ -106,7 +106,7 @@ def _head_blob(net: Net, loss: str, head: Any) -> str | None:
 def trainable(net: Net, registry: Registry) -> list[str]:
     """The parameters of a net that are neither COMPUTED nor frozen."""
     frozen = net.draft.frozen_parameters()
-    return [n for n in net.draft.persistent() if registry.blobs[n].trainable and n not in frozen]
+    return [n for n in net.draft.registered() if registry.blobs[n].trainable and n not in frozen]
 
 
 def differentiate(
@@ -120,10 +120,14 @@ def differentiate(
     """Run the gradient pass on operators of `net`, honouring each parameter's `param_type`."""
     persistent = net.draft.persistent()
     declared = {name: registry.blobs[name].param_type for name in persistent}
+    # If every blob is written once, the types that were found while building are all there are.
+    known, written = net.draft.types, sum([len(op.outputs) for op in net.draft.ops])
+    is_known = len(known) == len(net.draft.input_types) + written
     request = gradient_pass.Request(
         losses,
         wrt,
-        {**net.draft.input_types, **persistent},
+        {**(known if is_known else net.draft.input_types), **persistent},
+        infer=not is_known,
         dense={*dense, *(name for name, kind in declared.items() if kind is ParameterType.DENSE)},
         sparse={name for name, kind in declared.items() if kind is ParameterType.SPARSE},
         reserved=[name for parameter in registry.blobs.values() for name in parameter.names],

@@ -114,7 +114,7 @@ class ModelHelper:
             clash = asked if asked in taken else steps[-1].result
             raise SharingError(f"{clash!r} already is an input or an activation of {self.name!r}.")
         try:
-            request = Request(
+            fields = (
                 asked,
                 steps,
                 call_site(),
@@ -124,10 +124,11 @@ class ModelHelper:
                 None if param_type is None else ParameterType(param_type),
                 initializer,
                 default_initializer,
+                "",
             )
             with registry.lock:
                 known = len(registry.blobs)
-                parameter = registry.request(request, reuse)
+                parameter = registry.request(tuple.__new__(Request, fields), reuse)
                 if len(registry.blobs) > known:
                     self.param_init_net.draft.requested[parameter.name] = None
         except SharingError:
@@ -136,8 +137,7 @@ class ModelHelper:
             raise type(error)(f"Cannot create {asked!r}: {error}") from None
         self.net.draft.requested[asked] = None
         blob = BlobReference(parameter.name, self.net)
-        if asked != parameter.name:
-            blob.alias = asked
+        blob.asked = asked
         return blob
 
     def param_info(self, name: str | ParameterInfo) -> ParameterInfo:
@@ -173,7 +173,7 @@ class ModelHelper:
         return [ParameterInfo(self, parameter.name) for parameter in found]
 
     def _declarations(self) -> list[Parameter]:
-        declared = (self.registry.blobs[name] for name in self.net.draft.persistent())
+        declared = (self.registry.blobs[name] for name in self.net.draft.registered())
         return [parameter for parameter in declared if parameter.role is Role.PARAMETER]
 
     def add_gradients(
@@ -237,7 +237,7 @@ class ModelHelper:
     def untie(self, alias: str) -> None:
         """Make an alias a parameter of its own, which starts from the shared value."""
         self._refuse_with_gradients()
-        name = getattr(alias, "alias", None) or as_name(alias)
+        name = getattr(alias, "asked", None) or as_name(alias)
         self.registry.untie(name, call_site())
         self.net.draft.requested[name] = self.param_init_net.draft.requested[name] = None
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from paramreg.errors import ParamregError
-from paramreg.graph import DType, GradientSlice, Graph, Shape, Versions
+from paramreg.graph import DType, GradientSlice, Graph, Shape
 from paramreg.graph.types import FLOAT32, as_dtype
 from paramreg.model.blob import BlobReference
 from paramreg.model.net import Net
 from paramreg.params import Parameter, ParameterType
-from paramreg.passes.partial import clone_partial
 
 if TYPE_CHECKING:
     from paramreg.model.helper import ModelHelper
@@ -117,7 +116,8 @@ class ParameterInfo:
                 "init net to clone."
             )
         name = f"param_{self.param_id}_{parameter.name}_init"
-        ops, (blob,) = clone_partial(Versions(ops), name, {}, [parameter.name])
+        names = {blob: f"{name}/{blob}" for op in ops for blob in op.outputs}
+        ops, blob = [op.renamed(names) for op in ops], names[parameter.name]
         net = Net(name)
         net.draft.header = Graph(name, outputs=(blob,))
         net.draft.extend(ops)

@@ -1,10 +1,9 @@
 """A model's init net, which is a view of its registry."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from paramreg.errors import ParamregError, Site
-from paramreg.graph import Graph, Op, TensorType
+from paramreg.graph import Graph, Op
 from paramreg.model.draft import Draft, Transaction
 from paramreg.params import Parameter, ParameterTags, Registry, Request
 from paramreg.params.initializer import Recorded, with_stream
@@ -45,15 +44,18 @@ class InitDraft(Draft):
     def graph(self) -> Graph:
         state = (self.registry.revision, len(self.requested))
         if self._snapshot is None or self._snapshot[0] != state:
-            parameters = [self.registry.blobs[name] for name in self.persistent()]
+            parameters = map(self.registry.blobs.__getitem__, self.registered())
             ops = tuple(all_init_ops(self.registry, parameters))
-            self._snapshot = state, replace(self.header, ops=ops)
+            self._snapshot = state, self.header.holding(ops)
         return self._snapshot[1]
 
-    def persistent(self) -> dict[str, TensorType]:
-        blobs = self.registry.blobs
-        names = [name for name in self.requested if name in blobs]
-        return {n: blobs[n].type for name in names for n in (name, blobs[name].master) if n}
+    def registered(self) -> Iterable[str]:
+        blobs, names = self.registry.blobs, dict[str, None]()
+        for name in filter(blobs.__contains__, self.requested):
+            names[name] = None
+            if master := blobs[name].master:
+                names[master] = None
+        return names
 
     def append(self, op: Op) -> None:
         registry = self.registry

@@ -8,12 +8,20 @@ from google.protobuf.message import DecodeError
 from paramreg.errors import FormatError
 from paramreg.graph import Graph, Op, TensorType
 from paramreg.graph.types import as_dtype, as_shape
-from paramreg.params import Registry
-from paramreg.proto import schema
+from paramreg.params import Parameter, Registry
+from paramreg.proto import schema, wire
 
 #: The argument of a `NetDef` that holds the manifest.
 ARGUMENT = "paramreg"
 VERSION = 1
+
+_Parameter, _Input, _Use = (
+    schema.message_class(f"paramreg.{name}") for name in ("Parameter", "Input", "AliasUse")
+)
+_PARAMETERS, _INPUTS, _USES = wire.fields(schema.Manifest, "parameters inputs alias_uses")
+_NAME, _ALIASES, _ONLY_ALIASED, _OWNER = wire.fields(_Parameter, "name aliases only_aliased owner")
+_OP, _INPUT, _ALIAS = wire.fields(_Use, "op input alias")
+_INPUT_NAME = wire.Field(_Input, "name")
 
 
 def describe(
@@ -24,41 +32,49 @@ def describe(
     frozen: Collection[str] = (),
 ) -> Any:
     """The manifest of a net that uses the registered blobs `names`."""
-    message = schema.Manifest(version=VERSION)
-    frozen = set(map(registry.canonical, frozen))
-    # Most parameters differ from an earlier one only in their names.
-    encoded: dict[object, bytes] = {}
-    add = message.parameters.add
+    frozen, blobs = set(map(registry.canonical, frozen)), registry.blobs
+    # Most entries differ from an earlier one only in their names.
+    known: dict[object, str] = {}
+    pieces = []
     for name in names:
-        parameter = registry.blobs[name]
-        key = (parameter.type, parameter.tags, parameter.param_type, parameter.role, name in frozen)
-        entry = add()
-        if key in encoded:
-            entry.MergeFromString(encoded[key])
-        else:
-            _write_type(entry.type, parameter.type)
-            entry.tags.extend(sorted(parameter.tags))
-            if parameter.param_type:
-                entry.param_type = parameter.param_type.name
-            if parameter.role:
-                entry.role = parameter.role
-            if name in frozen:
-                entry.frozen = True
-            encoded[key] = entry.SerializeToString()
-        entry.name = name
-        if parameter.aliases:
-            entry.aliases.extend(parameter.aliases)
-        if parameter.only_aliased:
-            entry.only_aliased = True
-        if parameter.owner:
-            entry.owner = parameter.owner
+        p = blobs[name]
+        key = (p.shape, p.dtype, p.is_opaque, p.tags, p.param_type, p.role, name in frozen)
+        text = known.get(key) or known.setdefault(key, _unnamed(p, name in frozen))
+        text += _NAME.text(name)
+        if p.aliases:
+            text += "".join(map(_ALIASES.text, p.aliases))
+        if p.only_aliased:
+            text += _ONLY_ALIASED.integer(1)
+        if p.owner:
+            text += _OWNER.text(p.owner)
+        pieces.append(_PARAMETERS[len(text)] + text)
     for name, declared in inputs.items():
-        _write_type(message.inputs.add(name=name).type, declared)
+        if declared not in known:
+            _write_type((entry := _Input()).type, declared)
+            known[declared] = wire.encoded(entry)
+        pieces.append(_INPUTS.nested(_INPUT_NAME.text(name) + known[declared]))
     for index, op in enumerate(ops):
-        for position, (asked, name) in enumerate(zip(op.via, op.inputs)):
-            if asked != name:
-                message.alias_uses.add(op=index, input=position, alias=asked)
+        if op.via:
+            place = _OP.integer(index)
+            for position, asked in enumerate(op.via):
+                if asked != op.inputs[position]:
+                    pieces.append(
+                        _USES.nested(place + _INPUT.integer(position) + _ALIAS.text(asked))
+                    )
+    message = schema.Manifest(version=VERSION)
+    wire.merge(message, pieces)
     return message
+
+
+def _unnamed(parameter: Parameter, is_frozen: bool) -> str:
+    entry = _Parameter(
+        tags=sorted(parameter.tags),
+        param_type=parameter.param_type and parameter.param_type.name,
+        role=parameter.role or None,
+        frozen=is_frozen or None,
+    )
+    _write_type(entry.type, parameter.type)
+    return wire.encoded(entry)
 
 
 def _write_type(message: Any, declared: TensorType) -> None:

@@ -1,6 +1,7 @@
 """Nets, as users build them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from paramreg.errors import ParamregError, ShapeError, call_site, did_you_mean
 from paramreg.graph import UNKNOWN, DType, Graph, Op, TensorType
 from paramreg.graph.collector import collector_paused
+from paramreg.graph.nodes import op_of
 from paramreg.graph.types import FLOAT32, as_dtype, as_shape, convert
 from paramreg.graph.versions import read_from_outside
 from paramreg.model import manifest
@@ -22,6 +24,7 @@ from paramreg.proto import schema
 from paramreg.proto.convert import graph_from_proto, graph_to_proto
 
 Blobs = str | Iterable[str]
+_LISTS = (list, tuple)
 
 
 class Net:
@@ -87,27 +90,31 @@ class Net:
             inputs, outputs = args.pop("inputs", inputs), args.pop("outputs", outputs)
         draft = self.draft
         types = draft.types
-        listed = inputs if isinstance(inputs, (list, tuple)) else (inputs,)
-        asked = tuple([name_in(self, blob) for blob in listed])
+        asked, sources = [], []
+        for blob in inputs if isinstance(inputs, _LISTS) else (inputs,):
+            is_own = type(blob) is BlobReference and blob.net is self
+            asked.append(name := blob.asked if is_own else name_in(self, blob))
+            sources.append(name if name in types else draft.outside(name))
         if outputs is None or isinstance(outputs, int):
             operator = checked_call(kind, args, len(asked), outputs or 0)
-            targets = [self._fresh(kind, position) for position in range(operator.n_outputs)]
+            targets: list[Any] = [None] * operator.n_outputs
         else:
-            named = map(full_name, outputs if isinstance(outputs, (list, tuple)) else (outputs,))
-            targets = [name if name in types else draft.canonical(name) for name in named]
+            targets = []
+            for blob in outputs if isinstance(outputs, _LISTS) else (outputs,):
+                name = full_name(blob)
+                targets.append(name if name in types else draft.canonical(name))
             operator = checked_call(kind, args, len(asked), len(targets))
 
-        sources = tuple([name if name in types else draft.outside(name) for name in asked])
-        completed = operator.complete_outputs(sources, targets)
-        if len(completed) == len(targets):
-            written = tuple(targets)
-        else:
-            written = tuple([name or self._fresh(kind, i) for i, name in enumerate(completed)])
-        via = () if sources == asked else asked
-        draft.append(Op(kind, sources, written, operator.args, call_site(), False, None, b"", via))
+        written: list[Any] = operator.complete_outputs(sources, targets)
+        while None in written:
+            position = written.index(None)
+            written[position] = self._fresh(kind, position)
+        via = () if sources == asked else tuple(asked)
+        reads, writes, site = tuple(sources), tuple(written), call_site()
+        draft.append(op_of((kind, reads, writes, operator.args, site, False, None, b"", via)))
         if len(targets) == 1:
             return BlobReference(written[0], self)
-        return tuple([BlobReference(name, self) for name in targets])
+        return tuple(map(BlobReference, written[: len(targets)], itertools.repeat(self)))
 
     def _fresh(self, kind: str, position: int) -> str:
         base = f"{current_scope()}{kind}_{len(self.draft.ops)}"

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from paramreg.errors import SharingError, Site, did_you_mean
 
+#: A last segment that no rule names.
+ANY_PARAMETER = "\0"
 _GLOB_MARKS = frozenset("*?[")
 _MOST_REPEATS = 64  # A rule that applies this often to one name makes it grow without end.
 
@@ -53,6 +55,8 @@ class RuleSet:
         ]
         #: The names that were requested or reached while the block was open.
         self.seen: list[str] = []
+        #: How many slashes the paths have that its rules name.
+        self.depths = {(scope + rule.source).rstrip("/").count("/") for rule in self.rules}
         self._exact = {(scope + rule.source).rstrip("/"): rule for rule in self.rules}
         self._patterns: dict[int, list[Rule]] = {}  # By their depth.
         self._globbed: dict[tuple[str, bool], list[Rule]] = {}
@@ -110,19 +114,40 @@ def _step(name: str, sets: Sequence[RuleSet], mark: bool) -> Step | None:
     return None
 
 
-def follow(name: str, sets: Sequence[RuleSet], mark: bool = True) -> tuple[Step, ...]:
-    """Apply rules until `name` is stable. `sets` runs from the outermost to the innermost."""
-    steps: list[Step] = []
-    visited = {name}
-    while step := _step(name, sets, mark):
-        steps.append(step)
-        name = step.result
-        checkpoint = len(steps) % _MOST_REPEATS == 0
-        if name in visited or (checkpoint and _most_repeated(steps) >= _MOST_REPEATS):
-            cycle = "; ".join(f"{rule} at {rule.site}" for rule in dict(steps))
-            raise SharingError(f"These sharing rules form a cycle: {cycle}. Remove one of them.")
-        visited.add(name)
-    return tuple(steps)
+class Resolver:
+    """Applies the rules of nested blocks, given from the outermost to the innermost."""
+
+    def __init__(self, sets: Sequence[RuleSet], *, mark: bool = True) -> None:
+        self.sets, self._mark = sets, mark
+        self._depths = {depth for rules in sets for depth in rules.depths}
+        #: Per scope, the step that all its parameters take if no rule is as deep as they are.
+        self._by_scope: dict[str, Step | None] = {}
+
+    def follow(self, name: str) -> tuple[Step, ...]:
+        """Apply rules until `name` is stable."""
+        steps: tuple[Step, ...] = ()
+        visited = [name]
+        while step := self._next(name):
+            steps += (step,)
+            name = step.result
+            checkpoint = len(steps) % _MOST_REPEATS == 0
+            if name in visited or (checkpoint and _most_repeated(steps) >= _MOST_REPEATS):
+                cycle = "; ".join(f"{rule} at {rule.site}" for rule in dict(steps))
+                raise SharingError(
+                    f"These sharing rules form a cycle: {cycle}. Remove one of them."
+                )
+            visited.append(name)
+        return steps
+
+    def _next(self, name: str) -> Step | None:
+        if name.count("/") in self._depths:
+            return _step(name, self.sets, self._mark)
+        cut = name.rfind("/") + 1
+        scope = name[:cut]
+        if scope not in self._by_scope:
+            self._by_scope[scope] = _step(scope + ANY_PARAMETER, self.sets, self._mark)
+        step = self._by_scope[scope]
+        return step and Step(step.rule, step.result[:-1] + name[cut:])
 
 
 def _most_repeated(steps: Sequence[Step]) -> int:

@@ -2,35 +2,30 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any
 
 from paramreg.errors import ParamregError, SharingError, UnusedSharingWarning, call_site, warn
-from paramreg.naming.rules import RuleSet, Step, follow
+from paramreg.naming.rules import ANY_PARAMETER, Resolver, RuleSet, Step
 
-
-class _Frame(NamedTuple):
-    scope: str  # Empty, or ends in a slash.
-    rules: tuple[RuleSet, ...]
-    outer: "_Frame | None"
-
-
-_ROOT = _Frame("", (), None)
+#: The scope, which is empty or ends in a slash; the rules, if any; and the enclosing frame.
+_Frame = tuple[str, Resolver | None, Any]
+_ROOT: _Frame = ("", None, None)
 _frame: ContextVar[_Frame] = ContextVar("naming", default=_ROOT)
 
 
 def current_scope() -> str:
     """The prefix of names that are made now: empty, or ending in a slash."""
-    return _frame.get().scope
+    return _frame.get()[0]
 
 
 def resolve(name: str) -> tuple[Step, ...]:
     """The steps by which the current rules redirect a full parameter name."""
-    sets = _frame.get().rules
-    if not sets:
+    resolver = _frame.get()[1]
+    if resolver is None:
         return ()
-    for rules in sets:
+    for rules in resolver.sets:
         rules.seen.append(name)
-    return follow(name, sets)
+    return resolver.follow(name)
 
 
 class NameScope:
@@ -49,12 +44,12 @@ class NameScope:
 
     def __enter__(self) -> str:
         outer = _frame.get()
-        scope = self._prefix if self._reset else outer.scope + self._prefix
-        _frame.set(_Frame(scope, outer.rules, outer))
+        scope = self._prefix if self._reset else outer[0] + self._prefix
+        _frame.set((scope, outer[1], outer))
         return scope
 
     def __exit__(self, *_: object) -> None:
-        _frame.set(_frame.get().outer or _ROOT)
+        _frame.set(_frame.get()[2] or _ROOT)
 
 
 class ParameterSharing:
@@ -73,16 +68,17 @@ class ParameterSharing:
         self._rules = {str(source): str(target) for source, target in rules.items()}
 
     def __enter__(self) -> None:
-        outer = _frame.get()
-        rules = RuleSet(self._rules, outer.scope, call_site())
-        sets = (*outer.rules, rules)
+        scope, resolver, _ = outer = _frame.get()
+        rules = RuleSet(self._rules, scope, call_site())
+        sets = (*(resolver.sets if resolver else ()), rules)
+        trial = Resolver(sets, mark=False)
         for target in dict.fromkeys(rule.scope + rule.target for rule in rules.rules):
-            follow(f"{target.rstrip('/')}/\0".lstrip("/"), sets, mark=False)  # Finds cycles now.
-        _frame.set(_Frame(outer.scope, sets, outer))
+            trial.follow(f"{target.rstrip('/')}/{ANY_PARAMETER}".lstrip("/"))  # Finds cycles now.
+        _frame.set((scope, Resolver(sets), outer))
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        frame = _frame.get()
-        _frame.set(frame.outer or _ROOT)
-        if failure is None:
-            for complaint in frame.rules[-1].complaints():
+        resolver, outer = _frame.get()[1:]
+        _frame.set(outer or _ROOT)
+        if failure is None and resolver:
+            for complaint in resolver.sets[-1].complaints():
                 warn(complaint, UnusedSharingWarning)

@@ -142,7 +142,8 @@ class Operator:
 
     def complete_outputs(self, inputs: Sequence[str], named: Sequence[str]) -> list[str | None]:
         """`named` plus the outputs that a node needs besides. `None` asks for a fresh name."""
-        return [*named, *[None] * (self._needed_outputs - len(named))]
+        missing = self._needed_outputs - len(named)
+        return [*named, *[None] * missing] if missing > 0 else [*named]
 
     @functools.cached_property
     def _needed_outputs(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from paramreg.errors import Site
 from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType
-from paramreg.graph.nodes import NO_ARGS
+from paramreg.graph.nodes import NO_ARGS, op_of
 from paramreg.graph.types import FLOAT32, is_float
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.base import lookup
@@ -56,17 +56,16 @@ class Emitter:
     ) -> Any:
         """Add an operator of type `kind`."""
         count, names = (outputs, ()) if isinstance(outputs, int) else (len(outputs), tuple(outputs))
-        for _ in range(len(names), max(count, _least_outputs(kind))):
+        least = _least_outputs(kind)
+        while len(names) < count or len(names) < least:
             names += (self.fresh(),)
-        self.ops.append(
-            Op(kind, tuple(inputs), names, self._shared(args), self.site, self._is_gradient)
-        )
+        shared = self._shared(args) if args else NO_ARGS
+        fields = kind, tuple(inputs), names, shared, self.site, self._is_gradient, None, b"", ()
+        self.ops.append(op_of(fields))
         return names[0] if count == 1 else names[:count]
 
     def _shared(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
         """One dict for all equal arguments, so that they are serialized once."""
-        if not args:
-            return NO_ARGS
         try:
             return self._args.setdefault((*args.items(), *map(type, args.values())), args)
         except TypeError:

@@ -14,7 +14,7 @@ def for_training(draft: Draft, losses: Sequence[str], stepped: Container[str]) -
         _without_wrapping(op) if op.type == "Gather" and op.inputs[0] in stepped else op
         for op in draft.ops
     ]
-    written = {name for op in ops for name in op.outputs}.intersection(draft.persistent())
+    written = {name for op in ops for name in op.outputs}.intersection(draft.registered())
     return _with_idle_statistics(draft, ops, losses, written) if written else ops
 
 

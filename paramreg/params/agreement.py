@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from paramreg.errors import SharingError
 from paramreg.graph import DType, Shape
 from paramreg.graph.types import FLOAT32, is_float
-from paramreg.params.aliases import Aliases
 from paramreg.params.initializer import Initializer
 from paramreg.params.parameter import Parameter, ParameterTags, Request
 
 _XAVIER = Initializer("XavierFill")
 _ZEROS = Initializer("ConstantFill")
+_LATER_FIELDS = tuple(Parameter._field_defaults[field] for field in Parameter._fields[7:])
 _NOT_WEIGHTS = frozenset({ParameterTags.BIAS, ParameterTags.COMPUTED})
 
 
@@ -22,9 +22,8 @@ def first_declaration(name: str, request: Request) -> Parameter:
         or request.default_initializer
         or _fallback(request.shape, dtype, request.tags)
     )
-    parameter = Parameter(
-        name, request.shape, dtype, initializer, request.tags, (), request.param_type
-    )
+    fields = name, request.shape, dtype, initializer, request.tags, (), request.param_type
+    parameter: Parameter = tuple.__new__(Parameter, fields + _LATER_FIELDS)
     if request.name == name:
         return parameter
     return parameter._replace(aliases=(request.name,), only_aliased=True)
@@ -49,11 +48,11 @@ def combined(
     """`parameter` after one more request, which must agree with the earlier ones."""
     if not _repeats(request, earlier[0]):
         parameter = _reconciled(parameter, earlier, request)
-    aliases = parameter.aliases
-    return parameter._replace(
-        aliases=Aliases.extended(aliases, request.name) if is_new_name else aliases,
-        only_aliased=parameter.only_aliased and request.name != parameter.name,
-    )
+    if is_new_name:
+        parameter = parameter.with_alias(request.name)
+    if parameter.only_aliased and request.name == parameter.name:
+        parameter = parameter._replace(only_aliased=False)
+    return parameter
 
 
 def _repeats(request: Request, first: Request) -> bool:

@@ -15,7 +15,7 @@ class Aliases(Sequence[str]):
     @classmethod
     def extended(cls, aliases: Sequence[str], name: str) -> "Aliases":
         """`aliases` and then `name`."""
-        if isinstance(aliases, cls) and aliases._count == len(aliases._names):
+        if type(aliases) is cls and aliases._count == len(aliases._names):
             names = aliases._names
         else:
             names = list(aliases)

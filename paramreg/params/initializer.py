@@ -8,6 +8,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError, ShapeError, expect
 from paramreg.graph import DType, Op, Shape, TensorType
+from paramreg.graph.nodes import op_of
 from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, stream_key
 from paramreg.graph.types import FLOAT16, FLOAT32
 from paramreg.ops import OPERATORS, bind, lookup
@@ -27,21 +28,17 @@ class Recipe(NamedTuple):
 
     def expand(self, name: str, seed: int, stream_name: str) -> list[Op]:
         """The operators for the parameter `name`, with random ones tied to their streams."""
-        ops = []
-        for index, op in enumerate(self.ops):
-            inputs = op.inputs and tuple([_local(name, blob) for blob in op.inputs])
-            outputs = (
-                (name,)
-                if op.outputs == (RESULT,)
-                else tuple([_local(name, blob) for blob in op.outputs])
-            )
-            op = Op(op.type, inputs, outputs, op.args, None, False, op.seed, op.rest)
-            ops.append(with_stream(op, seed, stream_name, index))
+        ops: list[Op] = []
+        for kind, inputs, outputs, args, _, _, own_seed, rest, _ in self.ops:
+            inputs = inputs and _locals(name, inputs)
+            outputs = (name,) if outputs == (RESULT,) else _locals(name, outputs)
+            op = op_of((kind, inputs, outputs, args, None, False, own_seed, rest, ()))
+            ops.append(with_stream(op, seed, stream_name, len(ops)))
         return ops
 
 
-def _local(name: str, blob: str) -> str:
-    return name if blob == RESULT else f"{name}:init{blob}"
+def _locals(name: str, blobs: Sequence[str]) -> tuple[str, ...]:
+    return tuple([name if blob == RESULT else f"{name}:init{blob}" for blob in blobs])
 
 
 def with_stream(op: Op, seed: int, name: str, index: int) -> Op:
@@ -51,7 +48,7 @@ def with_stream(op: Op, seed: int, name: str, index: int) -> Op:
         return op
     key = stream_key(seed, name, index)
     args = {**op.args, STREAM_ARGUMENT: (STREAM_VERSION, key)}
-    return Op(op.type, op.inputs, op.outputs, args, op.site, False, key & 0x7FFFFFFF, op.rest)
+    return op_of((*op[:3], args, op.site, False, key & 0x7FFFFFFF, op.rest, ()))
 
 
 class Initializer:
@@ -85,10 +82,11 @@ class Initializer:
 
     def recipe(self, shape: Shape, dtype: DType | None) -> Recipe:
         """Internal: the checked operators for a parameter, with any conversion to `dtype`."""
-        recipes, key = self._recipes, (shape, dtype)
-        if key not in recipes:
-            recipes[key] = self._checked(shape, self.dtype if dtype is None else dtype)
-        return recipes[key]
+        recipe = self._recipes.get((shape, dtype))
+        if recipe is None:
+            recipe = self._checked(shape, self.dtype if dtype is None else dtype)
+            self._recipes[shape, dtype] = recipe
+        return recipe
 
     @functools.cached_property
     def _recipes(self) -> dict[object, Recipe]:

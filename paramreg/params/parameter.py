@@ -10,6 +10,7 @@ from paramreg.errors import ParamregError, Site
 from paramreg.graph import UNKNOWN, DType, Op, Shape, TensorType
 from paramreg.graph.types import is_float
 from paramreg.naming import Step
+from paramreg.params.aliases import Aliases
 from paramreg.params.initializer import Initializer
 
 
@@ -112,6 +113,12 @@ class Parameter(NamedTuple):
     def type(self) -> TensorType:
         """Its shape and dtype."""
         return UNKNOWN if self.is_opaque else _shared_type(self.shape, self.dtype)
+
+    def with_alias(self, name: str) -> "Parameter":
+        """The declaration with one more name."""
+        return tuple.__new__(
+            Parameter, (*self[:5], Aliases.extended(self.aliases, name), *self[6:])
+        )
 
     def held(self) -> "Parameter":
         """The part that this process holds, as a declaration of its own."""

@@ -12,6 +12,8 @@ from paramreg.params import agreement
 from paramreg.params.job import Job
 from paramreg.params.parameter import Parameter, Request, Role
 
+_PARAMETER = Role.PARAMETER  # Enum members are slow to look up.
+
 
 class Change(NamedTuple):
     """A change to a blob that may already be in use, for nets and workspaces to catch up with."""
@@ -101,6 +103,14 @@ class Registry(Mapping[str, Parameter]):
         """The canonical name for an alias; any other name as it is."""
         return self._canonical.get(name, name)
 
+    def find(self, name: str) -> str | None:
+        """Internal: the canonical name of a registered one."""
+        return self._canonical.get(name)
+
+    def registered(self, names: Iterable[str]) -> Iterable[str]:
+        """Internal: those of `names` that are registered."""
+        return filter(self._canonical.__contains__, names)
+
     def distinct(self, names: Iterable[str]) -> Iterable[str]:
         """Internal: the canonical names of registered `names`, in order, each once."""
         return dict.fromkeys(map(self._canonical.__getitem__, names))
@@ -138,32 +148,40 @@ class Registry(Mapping[str, Parameter]):
     def request(self, request: Request, reuse: bool | None = None) -> Parameter:
         """Internal: the parameter that a request means, created if it is new."""
         with self.lock:
-            name = self._destination(request) if request.steps else self.canonical(request.name)
+            asked = request.name
+            name = (
+                self._destination(request) if request.steps else self._canonical.get(asked, asked)
+            )
             existing = self.blobs.get(name)
             if existing is None:
                 if reuse:
                     hint = did_you_mean(name, self._canonical)
                     raise SharingError(f"reuse=True, but there is no parameter {name!r}.{hint}")
                 parameter = agreement.first_declaration(name, request)
-            elif existing.role is not Role.PARAMETER:
+            elif existing.role is not _PARAMETER:
                 raise SharingError(f"{name!r} is taken by a master or by training state.")
             elif reuse is False:
                 site = self._requests[name][0].site
-                via = "" if name == request.name else f", which {request.name!r} is tied to,"
+                via = "" if name == asked else f", which {asked!r} is tied to,"
                 raise SharingError(f"reuse=False, but {name!r}{via} was created at {site}.")
             else:
                 if reuse and request.dtype is None and request.initializer is None:
                     request = request._replace(dtype=existing.dtype, default_initializer=None)
-                is_new = request.name not in self._canonical
+                is_new = asked not in self._canonical
                 parameter = agreement.combined(existing, self._requests[name], request, is_new)
                 if parameter.initializer is not existing.initializer:
                     self.changes += [Change(b, is_stale=True) for b in (name, existing.master) if b]
-            return self.declare(parameter, [request])
+            if parameter.master or parameter.initializer.master:
+                return self.declare(parameter, [request])
+            self._store(parameter, existing, [request])
+            if asked != name:
+                self._canonical[asked] = name
+            return parameter
 
     def _destination(self, request: Request) -> str:
         """Where the rules lead, provided that no name on the way already means something else."""
-        name = self.canonical(request.steps[-1].result)
-        source = request.name
+        source, name = request.name, request.steps[-1].result
+        name = self._canonical.get(name, name)
         for rule, result in request.steps:
             taken = self._canonical.get(source, name)
             if taken != name:
@@ -186,23 +204,30 @@ class Registry(Mapping[str, Parameter]):
                 master = parameter.master or fresh_name(f"{name}_fp32", self._canonical)
                 parameter = parameter._replace(master=master)
             before = self.blobs.get(name)
-            history = self._requests.setdefault(name, [])
-            if self._open_transactions:
-                self._undo.append((name, before, len(history)))
-            history.extend(requests)
-            self.blobs[name] = parameter
-            self.revision += 1
-            self._canonical[name] = name
-            if before is None and parameter.role is Role.PARAMETER:
-                self._ids.setdefault(name, len(self._ids))
-            if parameter.aliases:
-                for alias in parameter.aliases[len(before.aliases) if before else 0 :]:
-                    self._canonical[alias] = name
+            self._store(parameter, before, list(requests))
+            for known in (name, *parameter.aliases[len(before.aliases) if before else 0 :]):
+                self._canonical[known] = name
             if inner is not None:
                 stream = parameter.stream_name or name
                 copy = Parameter(master, parameter.shape, FLOAT32, inner, role=Role.MASTER)
                 self.declare(copy._replace(owner=name, stream_name=stream, shard=parameter.shard))
         return parameter
+
+    def _store(
+        self, parameter: Parameter, before: Parameter | None, requests: list[Request]
+    ) -> None:
+        name = parameter.name
+        history = self._requests.setdefault(name, requests)
+        if history is not requests:
+            history += requests
+        if self._open_transactions:
+            self._undo.append((name, before, len(history) - len(requests)))
+        self.blobs[name] = parameter
+        self.revision += 1
+        if before is None:
+            self._canonical[name] = name
+            if parameter.role is _PARAMETER:
+                self._ids.setdefault(name, len(self._ids))
 
     def begin(self) -> int:
         """Internal: open a transaction, which locks other threads out until `end`."""

@@ -1,17 +1,19 @@
 """Reverse-mode differentiation of a list of operators."""
 
+import operator
 from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType, Versions, fresh_name
 from paramreg.graph.collector import collector_paused
+from paramreg.graph.nodes import op_of
 from paramreg.graph.types import FLOAT16, is_float
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.base import in_operator
 from paramreg.ops.emit import Backward, Gradient
 from paramreg.passes import sums
-from paramreg.passes.shapes import args_key, infer_values
+from paramreg.passes.shapes import infer_values
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class _Pass:
         self.versions = versions = Versions(ops)
         self.taken = {*versions.final, *request.reserved, *request.types}
         self.labels = self._label_values()
+        #: Per operator, the labels of its inputs and of its outputs.
+        self.blobs = self._label_operators()
         self.types = dict(request.types)
         if request.infer:
             self.types.update(zip(self.labels, infer_values(versions, request.types)))
@@ -74,8 +78,10 @@ class _Pass:
         targets = self._targets()
         active = self._downstream_of(targets)
         self._seed_losses()
-        for index in reversed(range(len(self.ops))):
-            self._step_back(index, active)
+        is_unused = self.parts.keys().isdisjoint
+        for op, (inputs, outputs) in zip(reversed(self.ops), reversed(self.blobs)):
+            if not is_unused(outputs):
+                self._step_back(op, inputs, outputs, active)
         for label, name in targets.items():
             self._finish(label, name)
         gradients = {name: self.totals[at] for at, name in targets.items() if at in self.totals}
@@ -85,11 +91,20 @@ class _Pass:
     def _label_values(self) -> list[str]:
         """A unique name per value. A blob's last value keeps the blob's name."""
         labels = list(self.versions.names)
+        if len(labels) == len(self.versions.final):
+            return labels
         for value, name in enumerate(labels):
             if self.versions.final[name] != value:
                 labels[value] = fresh_name(f"{name}_autosplit_v{value}", self.taken)
                 self.taken.add(labels[value])
         return labels
+
+    def _label_operators(self) -> Sequence[tuple[Sequence[str], Sequence[str]]]:
+        versions, label = self.versions, self.labels.__getitem__
+        if len(versions.names) == len(versions.final):
+            return list(map(operator.itemgetter(1, 2), self.ops))
+        pairs = zip(versions.reads, versions.writes)
+        return [(tuple(map(label, reads)), tuple(map(label, writes))) for reads, writes in pairs]
 
     def _targets(self) -> dict[str, str]:
         """The label of each value whose gradient is wanted, with its blob's name."""
@@ -104,16 +119,15 @@ class _Pass:
 
     def _downstream_of(self, targets: Collection[str]) -> set[str]:
         """The values that a change in `targets` can reach."""
-        active, labels = set(targets), self.labels
         if self.request.wrt is None:
-            return set(labels)
-        for op, reads, writes in zip(self.ops, self.versions.reads, self.versions.writes):
-            blocks = OPERATORS.get(op.type, Operator).stops_gradient
-            if not blocks and any(labels[value] in active for value in reads):
-                for value in writes:
-                    dtype = self.types.get(labels[value], UNKNOWN).dtype
+            return set(self.labels)
+        active = set(targets)
+        for op, (inputs, outputs) in zip(self.ops, self.blobs):
+            if not (active.isdisjoint(inputs) or OPERATORS.get(op.type, Operator).stops_gradient):
+                for label in outputs:
+                    dtype = self.types.get(label, UNKNOWN).dtype
                     if dtype is None or is_float(dtype):
-                        active.add(labels[value])
+                        active.add(label)
         return active
 
     def _seed_losses(self) -> None:
@@ -121,42 +135,30 @@ class _Pass:
             self.g.stem = f"{loss}_grad"
             self.parts.setdefault(loss, []).append(head or self.g.filled(loss, 1.0))
 
-    def _step_back(self, index: int, active: Container[str]) -> None:
+    def _step_back(
+        self, op: Op, inputs: Sequence[str], outputs: Sequence[str], active: set[str]
+    ) -> None:
         """Turn the gradients of one operator's outputs into those of its inputs."""
-        op, g, labels = self.ops[index], self.g, self.labels
-        outputs = [labels[value] for value in self.versions.writes[index]]
-        if self.parts.keys().isdisjoint(outputs):
+        g, parts, needs = self.g, self.parts, [*map(active.__contains__, inputs)]
+        if True not in needs or OPERATORS.get(op.type, Operator).stops_gradient:
             return
-        inputs = [labels[value] for value in self.versions.reads[index]]
-        needs = [label in active for label in inputs]
-        if not any(needs) or OPERATORS.get(op.type, Operator).stops_gradient:
-            return
-        operator = self._bind(op)
+        key = (op.type, id(op.args) if op.args else 0, len(inputs), len(outputs))
+        rule = self.bound.get(key) or self.bound.setdefault(key, bind(op))
         g.stem, g.site = f"{op.outputs[0]}_grad", op.site
-        g.grads = [self._dense_total(label) for label in outputs]
-        g.inputs, g.outputs, g.needs, g.args = inputs, outputs, needs, operator.args
+        g.grads = [*map(self._dense_total, outputs)]
+        g.inputs, g.outputs, g.needs, g.args = inputs, outputs, needs, rule.args
         try:
-            results = operator.gradient(g)
+            results = rule.gradient(g)
         except ParamregError as error:
             raise self._explain(op, error) from None
         for name, label, needed, part in zip(op.inputs, inputs, needs, results):
             if needed and part is not None:
-                if isinstance(part, str) and name in self.request.sparse:
+                if name in self.request.sparse and isinstance(part, str):
                     raise ParamregError(
                         f"{name!r} is declared SPARSE, but {op} uses all of it. Only lookups may "
                         "use it; leave out param_type to allow both."
                     )
-                self.parts.setdefault(label, []).append(part)
-
-    def _bind(self, op: Op) -> Operator:
-        key = (op.type, args_key(op.args), len(op.inputs), len(op.outputs))
-        try:
-            operator = self.bound.get(key)
-        except TypeError:
-            return bind(op)
-        if operator is None:
-            operator = self.bound[key] = bind(op)
-        return operator
+                parts.setdefault(label, []).append(part)
 
     @staticmethod
     def _explain(op: Op, error: ParamregError) -> ParamregError:
@@ -166,10 +168,13 @@ class _Pass:
         return in_operator(op, error)
 
     def _dense_total(self, label: str) -> str | None:
-        if label not in self.parts:
+        parts = self.parts.pop(label, None)
+        if parts is None:
             return None
-        summed = sums.total(self.g, label, self.parts.pop(label))
-        dense = self.totals[label] = sums.densified(self.g, label, summed)
+        dense = parts[0]
+        if len(parts) > 1 or not isinstance(dense, str):
+            dense = sums.densified(self.g, label, sums.total(self.g, label, parts))
+        self.totals[label] = dense
         return dense
 
     def _finish(self, label: str, name: str) -> None:
@@ -229,25 +234,20 @@ class _Pass:
                     indices = claim(indices, f"{name}_grad_indices")
                 values = claim(gradient.values, f"{name}_grad_values")
                 named[name] = GradientSlice(names.get(indices, indices), values)
-        get = names.get
-        return [
-            Op(
-                op.type,
-                tuple(map(get, op.inputs, op.inputs)),
-                tuple(map(get, op.outputs, op.outputs)),
-                op.args,
-                op.site,
-                True,
-            )
-            for op in ops + copies
-        ], named
+        get, is_unnamed, renamed = names.get, names.keys().isdisjoint, ops + copies
+        for place, op in enumerate(renamed):
+            inputs, outputs = op.inputs, op.outputs
+            if not (is_unnamed(outputs) and is_unnamed(inputs)):
+                blobs = tuple(map(get, inputs, inputs)), tuple(map(get, outputs, outputs))
+                renamed[place] = op_of((op.type, *blobs, *op[3:]))
+        return renamed, named
 
     def _keep_overwritten(
         self, backward: Sequence[Op], gradients: Mapping[str, Gradient]
     ) -> Sequence[Op]:
         """The forward operators, copying aside each overwritten value that is still needed."""
         versions = self.versions
-        stale = {at for at, name in zip(self.labels, versions.names) if at != name}
+        stale = set(self.labels).difference(versions.final)
         if stale:
             read = {name for op in backward for name in op.inputs}
             stale &= read.union(*map(blobs_of, gradients.values()))

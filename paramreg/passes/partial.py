@@ -4,6 +4,7 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from paramreg.errors import UnknownNameError, did_you_mean
 from paramreg.graph import Op, Versions, fresh_name
+from paramreg.graph.nodes import op_of
 from paramreg.ops import OPERATORS, Operator, bind
 
 
@@ -47,14 +48,12 @@ def clone_partial(
         name = f"{prefix}/{versions.names[value]}"
         return fresh_name(name, versions.final, replacements, reserved)
 
-    ops = [
-        versions.ops[index]._replace(
-            inputs=tuple(map(read, versions.reads[index])),
-            outputs=tuple(map(written, versions.writes[index])),
-            via=(),
+    ops = []
+    for index in versions.ancestors(wanted, given):
+        op, reads = versions.ops[index], tuple(map(read, versions.reads[index]))
+        ops.append(
+            op_of((op.type, reads, tuple(map(written, versions.writes[index])), *op[3:8], ()))
         )
-        for index in versions.ancestors(wanted, given)
-    ]
     return ops, list(map(read, wanted))
 
 

@@ -28,7 +28,7 @@ def infer_op(op: Op, inputs: tuple[TensorType, ...]) -> tuple[TensorType, ...]:
     definition = OPERATORS.get(op.type)
     if definition is None:
         return (UNKNOWN,) * len(op.outputs)
-    key = (definition, args_key(op.args), inputs, len(op.outputs))
+    key = (definition, args_key(op.args) if op.args else (), inputs, len(op.outputs))
     try:
         outputs = _known.get(key)
     except TypeError:

@@ -10,69 +10,107 @@ from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Array, Graph, Op, RawArgument
 from paramreg.graph.nodes import NO_ARGS
 from paramreg.graph.types import byte_string
-from paramreg.proto import schema
+from paramreg.proto import schema, wire
 
 MAX_NESTING = 32
 _OP_FIELDS = frozenset({"input", "output", "type", "arg", "is_gradient_op"})
 _NET_FIELDS = frozenset({"name", "op", "arg", "external_input", "external_output"})
-_ONLY_INTS = {int}
 _BULK = 64  # Lists longer than this become arrays.
-_PACKED_FLOATS = bytes([5 << 3 | 2])  # The tag of `Argument.floats`, as a run of bytes.
+_PLAIN = {bool, int, float, str}
+
+_INPUT, _OUTPUT, _TYPE = wire.fields(schema.OperatorDef, "input output type")
+_ARGUMENT, _DEVICE = wire.fields(schema.OperatorDef, "arg device_option")
+_NAME, _INTS, _FLOATS = wire.fields(schema.Argument, "name ints floats")
+_SEED = wire.Field(schema.message_class("caffe2.DeviceOption"), "random_seed")
+_IS_GRADIENT = wire.encoded(schema.OperatorDef(is_gradient_op=True))
 
 
 def graph_to_proto(graph: Graph, net: Any = None) -> Any:
     """The `NetDef` of a graph, written into `net` if one is given."""
     net = schema.NetDef() if net is None else net
-    net.MergeFromString(graph.rest)
+    if graph.rest:
+        net.MergeFromString(graph.rest)
     net.name = graph.name
-    append_ops(net.op, graph.ops)
+    append_ops(net, graph.ops)
     if graph.seed is not None:
         net.device_option.random_seed = graph.seed
     for name, value in graph.args.items():
         write_argument(net.arg.add(), name, value)
-    net.external_input.extend(graph.inputs)
+    if graph.inputs:
+        net.external_input.extend(graph.inputs)
     net.external_output.extend(graph.outputs)
     return net
 
 
-def append_ops(field: Any, ops: Iterable[Op]) -> None:
-    """Add operators to a repeated `OperatorDef` field."""
-    # Most operators differ from an earlier one only in their blobs, so the rest is encoded once.
-    encoded: dict[tuple[str, int, bool, bytes], bytes] = {}
-    seen = set()
+def append_ops(message: Any, ops: Iterable[Op], field: str = "op") -> None:
+    """Add operators to a message's repeated `OperatorDef` field."""
     ops = tuple(ops)  # Keeps every `args` alive, so that its id stays its own.
-    add = field.add
-    for op in ops:
-        key = (op.type, id(op.args) if op.args else 0, op.is_gradient, op.rest)
-        common = encoded.get(key)
-        message = add()
+    (heads,) = wire.fields(message.__class__, field)
+    # Most operators differ from an earlier one only in their blobs, so the rest is encoded once.
+    known: dict[object, str | None] = {}
+    pieces: list[str] = []
+    bulky: dict[int, Mapping[str, Any]] = {}
+    for kind, inputs, outputs, args, _, is_gradient, seed, rest, _ in ops:
+        text = ""
+        for name in inputs:
+            text += _INPUT[len(name)] + name
+        for name in outputs:
+            text += _OUTPUT[len(name)] + name
+        if not text.isascii():
+            text = "".join([*map(_INPUT.text, inputs), *map(_OUTPUT.text, outputs)])
+        key = (kind, id(args) if args else 0, is_gradient, rest)
+        common = known.get(key)
         if common is None:
-            _write_common(message, op)
-            if key in seen:
-                encoded[key] = message.SerializeToString()
-            seen.add(key)
-        else:
-            message.MergeFromString(common)
-        if op.inputs:
-            message.input.extend(op.inputs)
-        message.output.extend(op.outputs)
-        if op.seed is not None:
-            message.device_option.random_seed = op.seed
+            common = rest.decode("latin-1") + _TYPE.text(kind) + _IS_GRADIENT * is_gradient
+            encoded = _plain_arguments(args, known)
+            if encoded is None:
+                bulky[len(pieces)] = args
+            else:
+                common = known[key] = common + encoded
+        text += common
+        if seed is not None:
+            text += _device_option(seed)
+        pieces.append(heads[len(text)] + text)
+    wire.merge(message, pieces)
+    for place, args in bulky.items():
+        added = getattr(message, field)[place - len(ops)]
+        for name, value in args.items():
+            write_argument(added.arg.add(), name, value)
 
 
-def _write_common(message: Any, op: Op) -> None:
-    if op.rest:
-        message.MergeFromString(op.rest)
-    message.type = op.type
-    if op.is_gradient:
-        message.is_gradient_op = True
-    for name, value in op.args.items():
-        if type(value) is tuple and set(map(type, value)) == _ONLY_INTS:  # Most are shapes.
-            arg = message.arg.add()
-            arg.name = name
-            arg.ints.extend(value)
+def _device_option(seed: int) -> str:
+    if not 0 <= seed < 1 << 32:
+        raise ParamregError(f"A random_seed is from 0 to 2^32 - 1, not {seed}.")
+    return _DEVICE.nested(_SEED.integer(int(seed)))
+
+
+def _plain_arguments(args: Mapping[str, Any], known: dict[object, str | None]) -> str | None:
+    """The encoded arguments, unless one is an array or a net, which are not worth copying."""
+    text = ""
+    for name, value in args.items():
+        encoded = known.get(key := (name, id(value)))
+        if encoded is None:
+            fields = _argument(name, value)
+            if fields is None:
+                return None
+            encoded = known[key] = _ARGUMENT.nested(fields)
+        text += encoded
+    return text
+
+
+def _argument(name: str, value: Any) -> str | None:
+    if type(value) is tuple:  # Most are shapes.
+        fields = _NAME.text(name)
+        for item in value:
+            if type(item) is not int or item >> 63:
+                break
+            fields += _INTS.integer(item)
         else:
-            write_argument(message.arg.add(), name, value)
+            return fields
+    if not _PLAIN.issuperset(map(type, value if type(value) is tuple else [value])):
+        return None
+    write_argument(argument := schema.Argument(), name, value)
+    return wire.encoded(argument)
 
 
 def write_argument(arg: Any, name: str, value: Any) -> None:
@@ -116,13 +154,7 @@ def _write_list(arg: Any, name: str, items: list[Any]) -> None:
 def _write_floats(arg: Any, values: Array) -> None:
     with np.errstate(over="ignore"):
         data = np.ascontiguousarray(values, "<f4").reshape(-1).data
-    arg.MergeFromString(b"".join([_PACKED_FLOATS, _varint(data.nbytes), data]))
-
-
-def _varint(number: int) -> bytes:
-    """Protobuf's integers: seven bits a byte, and the top bit set in all but the last."""
-    *leading, last = [number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7)]
-    return bytes([bits | 0x80 for bits in leading] + [last])
+    arg.MergeFromString(b"".join([_FLOATS[data.nbytes].encode("latin-1"), data]))
 
 
 def graph_from_proto(net: Any, depth: int = 0) -> Graph:

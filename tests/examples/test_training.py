@@ -2,7 +2,6 @@
 
 import char_lstm
 import numpy as np
-import pytest
 import siamese
 from common import digits, read_text
 

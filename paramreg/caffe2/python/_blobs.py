@@ -111,6 +111,8 @@ def scoped_names(blobs: Any) -> tuple[str, ...]:
     for blob in blobs:
         if isinstance(blob, BlobReference):
             names.append(blob._name)
+        elif type(blob) is str:
+            names.append(CurrentNameScope() + blob)
         elif isinstance(blob, str | bytes):
             names.append(ScopedName(blob))
         else:

@@ -57,8 +57,8 @@ class Body:
                 self._graph, self._serialized = replace(graph, ops=tuple(self.ops)), serialized
         elif (len(graph.ops), len(graph.inputs), len(graph.outputs)) != (
             len(self.ops),
-            len(self.inputs),
-            len(self.outputs),
+            len(self._inputs),
+            len(self._outputs),
         ):  # These lists only grow.
             blobs = tuple(self.inputs), tuple(self.outputs)
             self._graph = Graph(
@@ -87,10 +87,12 @@ class Body:
 
     def add(self, op: Op) -> None:
         """Append an operator. What it reads and nothing defines becomes an external input."""
-        defined = self.defined()
+        defined = self._defined
+        if defined is None or self.proto is not None:
+            defined = self.defined()
         self.ops.append(op)
         if self.proto is not None:
-            convert.append_ops(self.proto.op, [op])
+            convert.append_ops(self.proto, [op])
             self._op_count += 1
         for name in op.inputs:
             if name not in defined:
@@ -102,7 +104,7 @@ class Body:
         """Append operators, declaring no inputs."""
         self.ops.extend(ops)
         if self.proto is not None:
-            convert.append_ops(self.proto.op, ops)
+            convert.append_ops(self.proto, ops)
         self._defined = None
 
     @contextmanager

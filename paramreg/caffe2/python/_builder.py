@@ -23,6 +23,7 @@ from paramreg.caffe2.python._operators import (
 )
 from paramreg.errors import call_site, did_you_mean
 from paramreg.graph import Graph, Op
+from paramreg.graph.nodes import op_of
 from paramreg.ops import OPERATORS, lookup
 from paramreg.proto import convert
 
@@ -81,7 +82,7 @@ class Builder:
         names = scoped_names(outputs)
         args, seed, rest = settings_of(kwargs)
         fields = (op_type, scoped_names(inputs), names, args, call_site(), False, seed, rest, ())
-        self._body.add(tuple.__new__(Op, fields))
+        self._body.add(op_of(fields))
         if len(names) == 1:
             return BlobReference(names[0], self)
         return tuple([BlobReference(name, self) for name in names]) or None

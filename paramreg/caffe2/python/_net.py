@@ -22,7 +22,9 @@ from paramreg.caffe2.python._operators import (
 )
 from paramreg.errors import UnknownNameError
 from paramreg.graph import Graph, Op, TensorType, Versions
+from paramreg.graph.collector import collector_paused
 from paramreg.graph.streams import stream_key
+from paramreg.graph.versions import read_from_outside
 from paramreg.passes.partial import clone_partial
 from paramreg.proto import convert, schema
 
@@ -60,7 +62,9 @@ class Net(Builder):
 
     def __init__(self, name_or_proto: Any, inplace: bool = False) -> None:
         source = name_or_proto
-        if isinstance(source, str):
+        if isinstance(source, Body):
+            body = source
+        elif isinstance(source, str):
             body = Body(Graph(_unique_name(source)))
         elif inplace:
             body = Body(Graph(""))
@@ -145,22 +149,31 @@ class Net(Builder):
 
         `inputs` lists blobs, or pairs them with the blobs that replace them.
         """
-        pairs = inputs.items() if isinstance(inputs, Mapping) else inputs
-        pairs = [pair if isinstance(pair, tuple) else (pair, pair) for pair in pairs]
-        given = {blob_name(old): blob_name(new) for old, new in pairs}
-        versions, graph = self._body.versions(), self.graph()
-        used = {
-            old: new
-            for old, new in given.items()
-            if old in versions.final or not self.BlobIsDefined(old)
-        }
+        versions, graph, given, used = self._body.versions(), self.graph(), {}, {}
+        for pair in inputs.items() if hasattr(inputs, "items") else inputs:
+            old, new = map(blob_name, pair if isinstance(pair, tuple) else (pair, pair))
+            given[old] = new
+            if old in versions.final or not self.BlobIsDefined(old):
+                used[old] = new
         try:
             part, results = clone_partial(versions, name, used, list(map(blob_name, outputs)))
         except UnknownNameError as error:
             raise Caffe2AssertionError(str(error)) from None
         ops = _remapped(part, remap_funcs, name, given)
-        needs = tuple(dict.fromkeys([*given.values(), *Versions(ops).external]))
-        net = Net(Graph(name, ops, needs, tuple(results), graph.args, graph.seed, graph.rest))
+        needs = tuple(dict.fromkeys([*given.values(), *read_from_outside(ops)]))
+        net = Net(
+            Body(
+                Graph(
+                    _unique_name(name),
+                    ops,
+                    needs,
+                    tuple(results),
+                    graph.args,
+                    graph.seed,
+                    graph.rest,
+                )
+            )
+        )
         return net, net.external_outputs
 
     # Gradients.
@@ -174,12 +187,13 @@ class Net(Builder):
         knows of the inputs.
         """
         ops = self.graph().ops[skip:]
-        result = backward_pass(ops, ys, types)
-        if result.forward is not ops:
-            present = set(map(id, ops))
-            self._body.insert(p for p in enumerate(result.forward, skip) if id(p[1]) not in present)
-        self._body.extend(result.backward)
-        return gradient_map(result)
+        with collector_paused():
+            result = backward_pass(ops, ys, types)
+            if result.forward is not ops:
+                present, placed = set(map(id, ops)), enumerate(result.forward, skip)
+                self._body.insert(pair for pair in placed if id(pair[1]) not in present)
+            self._body.extend(result.backward)
+            return gradient_map(result)
 
     def DeduplicateGradientSlices(self, g: GradientSlice, aggregator: str = "sum") -> GradientSlice:
         """A sparse gradient with each row once: the sum or the mean of its repeats."""

@@ -27,12 +27,15 @@ class Settings(NamedTuple):
     rest: bytes
 
 
+_NONE = Settings({}, None, b"")
 _known: dict[bytes, Settings] = {}
 
 
 def settings_of(kwargs: dict[str, Any]) -> Settings:
     """What a call's keywords and the device scope say. Equal calls share one result."""
     device = kwargs.pop("device_option", None) or CurrentDeviceScope()
+    if not kwargs and device is None:
+        return _NONE
     if "values" in kwargs:
         return _read_settings(kwargs, device)
     try:  # Unlike a tuple, this key takes lists and tells 1 from 1.0.
@@ -114,7 +117,7 @@ def require_in_scope(op_type: str) -> None:
 def op_to_proto(op: Op) -> Any:
     """The `OperatorDef` of an operator."""
     net = caffe2_pb2.NetDef()
-    convert.append_ops(net.op, [op])
+    convert.append_ops(net, [op])
     return net.op[0]
 
 

@@ -24,7 +24,7 @@ from paramreg.caffe2.python.helpers import fc as _fc
 from paramreg.caffe2.python.helpers.arg_scope import arg_scope, get_current_scope
 from paramreg.caffe2.python.helpers.common import Helper
 from paramreg.caffe2.python.model_helper import ModelHelper
-from paramreg.errors import ParamregError, blame, call_site, did_you_mean
+from paramreg.errors import ParamregError, blamed, call_site, did_you_mean
 
 _BUILT_IN = {
     algebra: "arg_min batch_mat_mul mat_mul reduce_sum sub sum transpose",
@@ -90,8 +90,11 @@ def _with_defaults(helper: Helper) -> Helper:
             defaults = {**defaults, **kwargs}
         if not is_built_in:
             return helper(*args, **defaults)
-        with blame(call_site()):  # Finds the caller's line once for all that the helper adds.
+        token = blamed.set(call_site())  # Finds the caller's line once for all the helper adds.
+        try:
             return helper(*args, **defaults)
+        finally:
+            blamed.reset(token)
 
     return call
 

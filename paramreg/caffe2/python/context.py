@@ -26,14 +26,21 @@ class Managed(ContextDecorator):
         return None
 
     @classmethod
+    def innermost(cls: type[_Self]) -> _Self | None:
+        """Internal: the last instance that was entered and not left."""
+        for other in _entered.get()[::-1]:
+            if isinstance(other, cls):
+                return other
+        return None
+
+    @classmethod
     def current(
         cls: type[_Self], value: _Self | None = None, required: bool = True
     ) -> _Self | None:
         """`value` if given, else the innermost instance."""
         if value is not None:
             return value
-        entered = (other for other in reversed(_entered.get()) if isinstance(other, cls))
-        found = next(entered, None) or (cls._fallback() if required else None)
+        found = cls.innermost() or (cls._fallback() if required else None)
         if found is None and required:
             raise Caffe2AssertionError(f"No {cls.__name__} is active. Enter one with `with`.")
         return found

@@ -31,9 +31,7 @@ _INIT_MARK = "/param_init_net"
 
 
 def _as_tags(tags: Any) -> tuple[str, ...]:
-    if isinstance(tags, _COLLECTIONS):
-        return tuple(tags)
-    return (tags,) if tags else ()
+    return tuple(tags) if isinstance(tags, _COLLECTIONS) else (tags,) if tags else ()
 
 
 def _in_scope(params: list[Any], namescope: str | None) -> list[Any]:
@@ -109,7 +107,7 @@ class ModelHelper:
             info = self._create(name, shape, initializer, tags)
         elif info.shape is not None and info.shape != shape:
             _require_same_shape(info, requested, shape, site)
-        info.requests.append((requested, steps, site, tags))
+        info.note_request(requested, steps, site, tags)
         return info.blob
 
     def _create(
@@ -124,7 +122,8 @@ class ModelHelper:
         )
         if info.param_id is None:
             info.param_id = len(self._parameters_info)
-        if (optimizers := OptimizerContext.current().optimizers) and info.optimizer is None:
+        if (context := OptimizerContext.innermost()) and info.optimizer is None:
+            optimizers = context.optimizers
             chosen = (optimizers[tag] for tag in (*tags, DEFAULT_OPTIM) if tag in optimizers)
             info.optimizer = next(chosen, None)
         self._parameters_info[name] = self._own_info[name] = info

@@ -38,8 +38,8 @@ class _Block:
         self._rules.update({_as_scope(rule.scope + rule.source): rule for rule in own})
         self._routes: dict[str, tuple[Step, ...]] = {}
         self._seen: dict[str, None] = {}
-        for rule in own:
-            self._follow(_as_scope(rule.scope + rule.source))
+        for target in dict.fromkeys(rule.scope + rule.target for rule in own):
+            self._follow(_as_scope(target))  # Finds cycles now.
 
     def _follow(self, path: str) -> tuple[Step, ...]:
         """Each rule that redirects the scope `path`, with the scope that it leads to."""
@@ -76,7 +76,7 @@ class _Block:
                     f"Caffe2, although the rule {further[0].rule} sends that scope's own "
                     f"parameters to {further[-1].result!r}."
                 )
-        return tuple([Step(rule, result + name) for rule, result in steps])
+        return tuple([tuple.__new__(Step, (rule, result + name)) for rule, result in steps])
 
     def complaints(self) -> Iterator[str]:
         """A message for each of the block's own rules that matched nothing."""

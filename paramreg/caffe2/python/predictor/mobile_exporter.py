@@ -27,7 +27,7 @@ def _add_fills(net: Any, name: str, blob: Any, taken: set[str]) -> None:
     require(isinstance(blob, np.ndarray), f"Cannot export {name!r}: it is not a tensor.")
     value = blob.astype(object) if blob.dtype.kind in "SU" else blob
     ops = given_ops(name, value, fresh_name(f"{name}_stored", taken))
-    append_ops(net.op, map(with_exact_values, ops))
+    append_ops(net, map(with_exact_values, ops))
 
 
 def Export(workspace: Any, net: Any, params: Iterable[object]) -> tuple[Any, Any]:
