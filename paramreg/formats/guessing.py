@@ -53,8 +53,7 @@ class Made(NamedTuple):
         if kind != "ConstantFill" and not kind.startswith("GivenTensor"):
             return False
         values = np.asarray(args.get("values", args.get("value", 0)))
-        # Before numpy 2, `any` refuses strings.
-        return not (np.count_nonzero(values) if values.dtype.kind in "SU" else values.any())
+        return not (np.count_nonzero(values.ravel()[:16]) or np.count_nonzero(values))
 
     @property
     def is_placeholder(self) -> bool:

@@ -15,7 +15,7 @@ from paramreg.formats import files
 from paramreg.formats.files import PathLike
 from paramreg.graph import Graph, Op
 from paramreg.model import manifest
-from paramreg.proto import schema
+from paramreg.proto import bulk, schema
 from paramreg.proto.convert import MAX_NESTING, graph_from_proto, graph_to_proto
 
 #: Caffe2 loads nothing from a larger net, and says nothing.
@@ -59,8 +59,8 @@ def read_net(path: PathLike, *, verify: bool = True) -> NetFile:
         if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
             raise FormatError("It is UTF-16 text. Save it as UTF-8.")
         is_text = not _CONTROL_BYTE.search(data[:4096])
-        message = _parse_text(data[:]) if is_text else _parse_binary(data[:])
-        return checked(path, graph_from_proto(message), is_text, verify)
+        graph = graph_from_proto(_parse_text(data[:])) if is_text else _parse_binary(data)
+        return checked(path, graph, is_text, verify)
 
 
 def checked(path: PathLike, graph: Graph, is_text: bool = False, verify: bool = True) -> NetFile:
@@ -87,9 +87,9 @@ def _parse_text(data: bytes) -> Any:
         ) from None
 
 
-def _parse_binary(data: bytes) -> Any:
+def _parse_binary(data: Any) -> Graph:
     try:
-        message = schema.NetDef.FromString(data)
+        message, arrays = bulk.parse(data)
     except DecodeError:
         if data[8:10] == b'{"' or data[:2] == b"PK":
             raise FormatError("It is a checkpoint, not a net. Use load_checkpoint.") from None
@@ -102,7 +102,7 @@ def _parse_binary(data: bytes) -> Any:
             "It is not a NetDef: its operators have no type. It may be a MetaNetDef, a plan or "
             "another framework's model."
         )
-    return message
+    return bulk.graph_of(message, arrays)
 
 
 def encoded(graph: Graph, ops: Iterable[list[Op]], described: Any, text: bool) -> Iterator[bytes]:
@@ -121,7 +121,7 @@ def encoded(graph: Graph, ops: Iterable[list[Op]], described: Any, text: bool) -
     yield piece(Graph("", args={manifest.ARGUMENT: described.SerializeToString()}))
     yield piece(replace(graph, ops=()))
     for group in ops:
-        yield piece(Graph("", tuple(group)))
+        yield from [piece(Graph("", tuple(group)))] if text else bulk.encoded_ops(group)
     yield piece(Graph("", args={_END: 1}))
 
 

@@ -39,7 +39,8 @@ def erf(x: Array, scale: float = 1.0, *, gate: bool = False) -> Any:
     single = x.astype(FLOAT32, copy=False)
     y = np.empty_like(single)
     if jit.worthwhile(single) and single.strides == y.strides:
-        _rational(y.ravel("K"), single.ravel("K"), np.float32(scale), gate)
+        flat = y.ravel("K"), jit.operand(single.ravel("K"))
+        _rational(y.size, jit.parts(y.size), *flat, np.float32(scale), gate)
     else:
         for target, piece in blocks(y, single):
             _through_tanh(target, piece, scale, gate)
@@ -62,8 +63,9 @@ def _through_tanh(y: Array, x: Array, scale: float, gate: bool) -> None:
         y *= x
 
 
-@jit.loop
-def _rational(y: Array, x: Array, scale: Any, gate: bool) -> None:
+@jit.shared
+def _rational(start: int, stop: int, y: Array, x: Array, scale: Any, gate: bool) -> None:
+    x, y = x[start:stop], y[start:stop]
     one, half, limit = np.float32(1), np.float32(0.5), np.float32(3.9)
     for i in range(x.size):
         z = x[i] * scale

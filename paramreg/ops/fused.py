@@ -38,17 +38,11 @@ class FusedBatchNorm(PerChannel):
         if self.order == "NCHW" and is_plain and jit.worthwhile(x, scale, *shortcut):
             y = x if overwrites else x.copy()
             planes = [array.reshape(len(x) * len(scale), -1) for array in (y, *shortcut)]
-            _in_place(
-                planes[0],
-                planes[-1],
-                bool(shortcut),
-                self.relu,
-                scale,
-                bias,
-                mean,
-                var,
-                self.epsilon,
+            statistics = tuple(
+                [jit.operand(vector, x.dtype) for vector in (scale, bias, mean, var)]
             )
+            others = jit.operand(planes[-1]), bool(shortcut), self.relu, statistics, self.epsilon
+            _in_place(len(planes[0]), jit.parts(y.size), planes[0], *others)
             return y
         gain = scale / np.sqrt(var + self.epsilon)
         y = np.multiply(x, self.along_channels(gain, x), out=x if overwrites else None)
@@ -65,20 +59,20 @@ class FusedBatchNorm(PerChannel):
         yield case(*inputs, draw.floats(*x.shape))
 
 
-@jit.loop
+@jit.shared
 def _in_place(
+    start: int,
+    stop: int,
     y: Array,
     shortcut: Array,
     adds: bool,
     rectifies: bool,
-    scale: Array,
-    bias: Array,
-    mean: Array,
-    var: Array,
+    statistics: tuple[Array, ...],
     epsilon: float,
 ) -> None:
+    scale, bias, mean, var = statistics
     floor = np.float32(0 if rectifies else -np.inf)
-    for plane in range(len(y)):
+    for plane in range(start, stop):
         channel = plane % len(scale)
         gain = np.float32(scale[channel] / np.sqrt(var[channel] + epsilon))
         shift = bias[channel] - mean[channel] * gain

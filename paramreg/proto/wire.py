@@ -5,10 +5,11 @@ bytes are held as Latin-1 text, so that an ASCII name joins them as it is.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _CONTINUED = [chr(0x80 | bits) for bits in range(0x80)]
+_FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 
 def varint(number: int) -> str:
@@ -24,7 +25,7 @@ class Field(dict[int, str]):
     """A field of a message class. By its size, what goes before a value of bytes."""
 
     def __init__(self, message: Any, name: str) -> None:
-        number = message.DESCRIPTOR.fields_by_name[name].number
+        self.number = number = message.DESCRIPTOR.fields_by_name[name].number
         self._of_integer, self._of_bytes = varint(number << 3), varint(number << 3 | 2)
 
     def __missing__(self, size: int) -> str:
@@ -61,3 +62,31 @@ def encoded(message: Any) -> str:
 def merge(message: Any, pieces: Iterable[str]) -> None:
     """Add fields to a message."""
     message.MergeFromString("".join(pieces).encode("latin-1"))
+
+
+def spans(data: Any, first: int, last: int) -> Iterator[tuple[int, int, int | None, int]]:
+    """Each field of a message in a buffer: its number, start, start of its bytes if any, and end.
+
+    It stops at anything else than a number or bytes, and leaves that to protobuf's parser.
+    """
+    while first < last:
+        tag, body = _read_varint(data, first, last)
+        if tag & 7 in _FIXED_SIZES:
+            end = body + _FIXED_SIZES[tag & 7]
+        else:
+            size, body = _read_varint(data, body, last)
+            end = body + size if tag & 7 == 2 else body
+        if end > last or tag & 7 not in (0, 1, 2, 5):
+            return
+        yield tag >> 3, first, body if tag & 7 == 2 else None, end
+        first = end
+
+
+def _read_varint(data: Any, first: int, last: int) -> tuple[int, int]:
+    """An integer and its end, which lies beyond `last` if it is cut short."""
+    number = 0
+    for place in range(first, min(first + 10, last)):
+        number |= (data[place] & 0x7F) << 7 * (place - first)
+        if data[place] < 0x80:
+            return number, place + 1
+    return 0, last + 1

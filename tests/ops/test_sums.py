@@ -28,6 +28,7 @@ def test_weighted_sum_updates_in_place_without_a_full_temporary(view):
     x = view(rng.random((1000, 1001), "float32"))
     step = rng.random(x.shape, "float32")
     expected = x * 0.5 + step * -0.25
+    weighted_sum(x.copy(), floats(0.5), step, floats(-0.25))  # Loads the compiled loop.
     tracemalloc.start()
     result = weighted_sum(x, floats(0.5), step, floats(-0.25))
     peak = tracemalloc.get_traced_memory()[1]

@@ -8,6 +8,7 @@ import numpy as np
 
 from paramreg.caffe2.errors import require
 from paramreg.caffe2.python import core
+from paramreg.caffe2.python import workspace as ours
 from paramreg.errors import listing
 from paramreg.graph import Graph, Versions, fresh_name
 from paramreg.ops import OPERATORS
@@ -46,8 +47,9 @@ def Export(workspace: Any, net: Any, params: Iterable[object]) -> tuple[Any, Any
     data = [name for name in unlisted if name not in weights]
 
     init_net, taken = schema.NetDef(), {*listed, *versions.names}
+    held = ours.current().values if workspace is ours else {}  # Spares a copy of each.
     for name in (*listed, *forgotten):
-        _add_fills(init_net, name, workspace.FetchBlob(name), taken)
+        _add_fills(init_net, name, held[name] if name in held else workspace.FetchBlob(name), taken)
     for name in data:
         _add_fills(init_net, name, np.zeros((1, 1), np.float32), taken)
 
