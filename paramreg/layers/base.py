@@ -8,26 +8,29 @@ from paramreg.errors import ParamregError, ShapeError, SharingError, blamed, cal
 from paramreg.graph import DType, Shape
 from paramreg.graph.types import FLOAT16, FLOAT32, count, is_float
 from paramreg.model import BlobReference, ModelHelper
-from paramreg.model.blob import full_name, name_in
-from paramreg.model.helper import transaction
+from paramreg.model.blob import FullName, full_name, name_in
+from paramreg.model.draft import Transaction
 from paramreg.params import Initializer, ParameterTags, ParameterType
 
 XAVIER, ZEROS, ONES = init.Xavier(), init.Constant(0.0), init.Constant(1.0)
 
 
-class Layer:
+class Layer(Transaction):
     """One call of a layer function, as a `with` block that is all or nothing."""
 
     def __init__(self, model: ModelHelper, x: str, name: str, reuse: bool | None) -> None:
         if not isinstance(model, ModelHelper):
             raise ParamregError(f"A layer takes the model first, not a {type(model).__name__}.")
-        self.model, self.net, self.name, self._reuse = model, model.net, full_name(name), reuse
-        source = name_in(self.net, x)
+        net = self.net = model.net
+        Transaction.__init__(
+            self, net.draft, model.param_init_net.draft.requested, model.layer_sites
+        )
+        self.model, self.name, self._reuse = model, full_name(name), reuse
+        source = name_in(net, x)
         self.x = x if isinstance(x, BlobReference) else BlobReference(source)
-        self._shape, dtype = self.net.draft.type_of(source)
+        self._shape, dtype = net.draft.types.get(source) or net.draft.type_of(source)
         #: The dtype that the layer computes in.
         self.dtype: DType = dtype if dtype is not None and is_float(dtype) else FLOAT32
-        self._transaction = transaction(model)
 
     def __enter__(self) -> "Layer":
         sites, site = self.model.layer_sites, call_site()
@@ -36,14 +39,14 @@ class Layer:
                 f"The layer name {self.name!r} at {site} was already used at "
                 f"{sites[self.name]}. Rename one, or pass reuse=True to share their parameters."
             )
-        self._transaction.__enter__()
+        Transaction.__enter__(self)
         self._blamed = blamed.set(site)  # Spares each step of the layer the search for this line.
         sites.setdefault(self.name, site)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         blamed.reset(self._blamed)
-        self._transaction.__exit__(failure)
+        Transaction.__exit__(self, failure)
 
     @property
     def shape(self) -> Shape:
@@ -57,13 +60,13 @@ class Layer:
 
     def size(self, axis: int, *, onwards: bool = False) -> int:
         """The input's size on one axis, or on all from that one."""
-        shape = self.shape
+        shape = self._shape or self.shape
         if not -len(shape) <= axis < len(shape):
             raise ShapeError(
                 f"The layer {self.name!r} needs axis {axis} of {self.x!r}, which has the shape "
                 f"{shape}."
             )
-        size = count(shape[axis:]) if onwards else shape[axis]
+        size = count(shape[axis:]) if onwards and shape[axis:][1:] else shape[axis]
         if size is None:
             raise ShapeError(
                 f"The layer {self.name!r} takes its size from axis {axis}{' onwards' * onwards} "
@@ -86,13 +89,16 @@ class Layer:
     ) -> BlobReference:
         """The parameter `<name>_<suffix>`, in its own dtype."""
         dtype: DType | None = self.dtype
-        if dtype == FLOAT16 and tag != ParameterTags.COMPUTED:
-            default = init.Half(default)
-        is_converted = isinstance(initializer, init.Given) and initializer.dtype != FLOAT16
-        if not is_converted and (dtype == FLOAT32 or getattr(initializer, "master", None)):
+        if dtype is FLOAT32 and initializer is None:
             dtype = None
+        else:
+            if dtype == FLOAT16 and tag != ParameterTags.COMPUTED:
+                default = init.Half(default)
+            is_converted = isinstance(initializer, init.Given) and initializer.dtype != FLOAT16
+            if not is_converted and (dtype == FLOAT32 or getattr(initializer, "master", None)):
+                dtype = None
         return self.model.create_param(
-            BlobReference(f"{self.name}_{suffix}"),
+            FullName(f"{self.name}_{suffix}"),
             shape,
             initializer,
             tag,
@@ -131,6 +137,6 @@ class Layer:
 
     def output(self, kind: str, inputs: Sequence[str], **args: Any) -> BlobReference:
         """Add the layer's last operator, whose output takes the layer's name."""
-        name = BlobReference(self.net.draft.unused_name(self.name))
+        name = FullName(self.net.draft.unused_name(self.name))
         result: BlobReference = self.net.add(kind, inputs, name, **args)
         return result

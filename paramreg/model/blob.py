@@ -119,8 +119,16 @@ class BlobReference(str):
         return result
 
 
+class FullName(str):
+    """A name that takes no scope, like a reference's, and is quicker to make."""
+
+    __slots__ = ()
+
+
 def full_name(blob: object) -> str:
     """While building: a reference's own name, or a plain string inside the current scope."""
+    if type(blob) is FullName:
+        return str(blob)
     if isinstance(blob, BlobReference):
         return blob.asked
     if not isinstance(blob, str) or not blob:

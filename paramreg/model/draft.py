@@ -1,5 +1,6 @@
 """What a net holds while it is built: operators, the types of its blobs, and its parameters."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -39,9 +40,9 @@ class Draft:
         self._snapshot: tuple[object, Graph] | None = None
         self._versions: Versions | None = None
 
-    @property
+    @functools.cached_property
     def types(self) -> dict[str, TensorType]:
-        """The current type of every input and activation."""
+        """The current type of every input and activation. `extend` leaves it to be found anew."""
         if self._typed < len(self.ops):
             persistent = self.persistent()
             found = infer_blobs(self.ops[self._typed :], persistent | self._types, strict=False)
@@ -64,7 +65,7 @@ class Draft:
         """The canonical name of an input that no operator here has made."""
         if self.registry is None:
             return name
-        if found := self.registry.find(name):
+        if found := self.registry.names.get(name):
             return found
         hint = did_you_mean(name, [*self.types, *self.requested])
         if name.removeprefix(current_scope()) in self.types:
@@ -96,7 +97,7 @@ class Draft:
 
     def unused_name(self, base: str) -> str:
         """`base`, numbered if the net or its registry already has such a blob."""
-        if base not in self.types and (self.registry is None or not self.registry.find(base)):
+        if base not in self.types and (self.registry is None or base not in self.registry.names):
             return base
         return fresh_name(base, self.types, self.registry or ())
 
@@ -152,11 +153,13 @@ class Draft:
         """Add operators that the library made or read. Their types are inferred on demand."""
         self.ops.extend(ops)
         self._types = self.input_types | self._types
+        vars(self).pop("types", None)
 
     def truncate(self, length: int) -> None:
         """Drop the operators after the first `length`."""
         del self.ops[length:]
         self._types, self._typed, self._snapshot = dict(self.input_types), 0, None
+        vars(self).pop("types", None)
 
     def derive(self, name: str, ops: Iterable[Op], outputs: Sequence[str] = ()) -> "Draft":
         """A draft on the same registry and inputs, with other operators."""
@@ -170,7 +173,9 @@ class Draft:
                 used += op.via or op.inputs
                 used += op.outputs
             local = self.types
-            draft.requested = {n: None for n in self.registry.registered(used) if n not in local}
+            draft.requested = {
+                n: None for n in filter(self.registry.names.__contains__, used) if n not in local
+            }
         return draft
 
     def graph(self) -> Graph:
@@ -232,7 +237,7 @@ class Transaction:
         self._draft = draft
         self._tables: tuple[dict[str, Any], ...] = (draft.requested, draft.input_types, *others)
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Any:
         registry = self._draft.registry
         self._mark = 0 if registry is None else registry.begin()
         self._length = len(self._draft.ops)

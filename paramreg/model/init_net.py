@@ -24,7 +24,11 @@ def all_init_ops(registry: Registry, parameters: Iterable[Parameter]) -> list[Op
     """The operators that make each of `parameters` once."""
     parameters = list(parameters)
     made_with_owner = {p.master for p in parameters if p.initializer.master is not None}
-    return [op for p in parameters if p.name not in made_with_owner for op in init_ops(registry, p)]
+    ops: list[Op] = []
+    for p in parameters:
+        if p.name not in made_with_owner:
+            ops += init_ops(registry, p) if p.master else p.init_ops(registry.seed)
+    return ops
 
 
 class InitDraft(Draft):

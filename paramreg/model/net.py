@@ -105,16 +105,19 @@ class Net:
                 targets.append(name if name in types else draft.canonical(name))
             operator = checked_call(kind, args, len(asked), len(targets))
 
-        written: list[Any] = operator.complete_outputs(sources, targets)
+        count = len(targets)
+        written: list[Any] = (
+            targets if operator.is_complete else operator.complete_outputs(sources, targets)
+        )
         while None in written:
             position = written.index(None)
             written[position] = self._fresh(kind, position)
         via = () if sources == asked else tuple(asked)
         reads, writes, site = tuple(sources), tuple(written), call_site()
         draft.append(op_of((kind, reads, writes, operator.args, site, False, None, b"", via)))
-        if len(targets) == 1:
+        if count == 1:
             return BlobReference(written[0], self)
-        return tuple(map(BlobReference, written[: len(targets)], itertools.repeat(self)))
+        return tuple(map(BlobReference, written[:count], itertools.repeat(self)))
 
     def _fresh(self, kind: str, position: int) -> str:
         base = f"{current_scope()}{kind}_{len(self.draft.ops)}"

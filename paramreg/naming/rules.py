@@ -117,18 +117,42 @@ def _step(name: str, sets: Sequence[RuleSet], mark: bool) -> Step | None:
 class Resolver:
     """Applies the rules of nested blocks, given from the outermost to the innermost."""
 
-    def __init__(self, sets: Sequence[RuleSet], *, mark: bool = True) -> None:
-        self.sets, self._mark = sets, mark
+    def __init__(self, sets: Sequence[RuleSet]) -> None:
+        self.sets = sets
         self._depths = {depth for rules in sets for depth in rules.depths}
-        #: Per scope, the step that all its parameters take if no rule is as deep as they are.
-        self._by_scope: dict[str, Step | None] = {}
+        #: Per scope, the steps of all its parameters, unless they meet a rule as deep as they are.
+        self._by_scope: dict[str, tuple[Step, ...] | None] = {}
 
     def follow(self, name: str) -> tuple[Step, ...]:
         """Apply rules until `name` is stable."""
+        cut = name.rfind("/") + 1
+        scope = name[:cut]
+        if scope not in self._by_scope:
+            self._by_scope[scope] = self._common_steps(scope)
+        common = self._by_scope[scope]
+        if common is None:
+            return self.step_by_step(name)
         steps: tuple[Step, ...] = ()
-        visited = [name]
-        while step := self._next(name):
-            steps += (step,)
+        for rule, result in common:
+            steps += (tuple.__new__(Step, (rule, result + name[cut:])),)
+        return steps
+
+    def _common_steps(self, scope: str) -> tuple[Step, ...] | None:
+        steps: list[Step] = []
+        while scope.count("/") not in self._depths and len(steps) < _MOST_REPEATS:
+            step = _step(scope + ANY_PARAMETER, self.sets, True)
+            if step is None:
+                return tuple(steps)
+            scope = step.result.removesuffix(ANY_PARAMETER)
+            steps.append(Step(step.rule, scope))
+        return None
+
+    def step_by_step(self, name: str, *, mark: bool = True) -> tuple[Step, ...]:
+        """`follow`, for this name alone. With `mark`, the rules that match count as used."""
+        steps: list[Step] = []
+        visited = {name}
+        while step := _step(name, self.sets, mark):
+            steps.append(step)
             name = step.result
             checkpoint = len(steps) % _MOST_REPEATS == 0
             if name in visited or (checkpoint and _most_repeated(steps) >= _MOST_REPEATS):
@@ -136,18 +160,8 @@ class Resolver:
                 raise SharingError(
                     f"These sharing rules form a cycle: {cycle}. Remove one of them."
                 )
-            visited.append(name)
-        return steps
-
-    def _next(self, name: str) -> Step | None:
-        if name.count("/") in self._depths:
-            return _step(name, self.sets, self._mark)
-        cut = name.rfind("/") + 1
-        scope = name[:cut]
-        if scope not in self._by_scope:
-            self._by_scope[scope] = _step(scope + ANY_PARAMETER, self.sets, self._mark)
-        step = self._by_scope[scope]
-        return step and Step(step.rule, step.result[:-1] + name[cut:])
+            visited.add(name)
+        return tuple(steps)
 
 
 def _most_repeated(steps: Sequence[Step]) -> int:

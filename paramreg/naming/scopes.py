@@ -71,10 +71,11 @@ class ParameterSharing:
         scope, resolver, _ = outer = _frame.get()
         rules = RuleSet(self._rules, scope, call_site())
         sets = (*(resolver.sets if resolver else ()), rules)
-        trial = Resolver(sets, mark=False)
+        resolver = Resolver(sets)
         for target in dict.fromkeys(rule.scope + rule.target for rule in rules.rules):
-            trial.follow(f"{target.rstrip('/')}/{ANY_PARAMETER}".lstrip("/"))  # Finds cycles now.
-        _frame.set((scope, Resolver(sets), outer))
+            name = f"{target.rstrip('/')}/{ANY_PARAMETER}".lstrip("/")
+            resolver.step_by_step(name, mark=False)  # Finds cycles now.
+        _frame.set((scope, resolver, outer))
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         resolver, outer = _frame.get()[1:]

@@ -142,12 +142,17 @@ class Operator:
 
     def complete_outputs(self, inputs: Sequence[str], named: Sequence[str]) -> list[str | None]:
         """`named` plus the outputs that a node needs besides. `None` asks for a fresh name."""
-        missing = self._needed_outputs - len(named)
-        return [*named, *[None] * missing] if missing > 0 else [*named]
+        return [*named, *[None] * (self._needed_outputs - len(named))]
 
     @functools.cached_property
     def _needed_outputs(self) -> int:
         return sum(slot.mark in ("", "+", "~") for slot in self.signature()[1])
+
+    @functools.cached_property
+    def is_complete(self) -> bool:
+        """Internal: whether `complete_outputs` adds nothing to its `n_outputs`."""
+        named = ["y"] * self.n_outputs
+        return self.complete_outputs(["x"] * self.n_inputs, named) == named
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

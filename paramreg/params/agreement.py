@@ -46,7 +46,7 @@ def combined(
     parameter: Parameter, earlier: Sequence[Request], request: Request, is_new_name: bool
 ) -> Parameter:
     """`parameter` after one more request, which must agree with the earlier ones."""
-    if not _repeats(request, earlier[0]):
+    if not repeats(request, earlier[0]):
         parameter = _reconciled(parameter, earlier, request)
     if is_new_name:
         parameter = parameter.with_alias(request.name)
@@ -55,14 +55,15 @@ def combined(
     return parameter
 
 
-def _repeats(request: Request, first: Request) -> bool:
+def repeats(request: Request, first: Request) -> bool:
     """Whether a request says just what the first did, as each step of an unrolled net does."""
     return (
         request.dtype is first.dtype
         and request.initializer is first.initializer
         and request.default_initializer is first.default_initializer
-        and (request.shape, request.tags, request.param_type)
-        == (first.shape, first.tags, first.param_type)
+        and request.param_type is first.param_type
+        and request.shape == first.shape
+        and request.tags == first.tags
         and not (request.event or first.event)
     )
 

@@ -61,9 +61,13 @@ class Registry(Mapping[str, Parameter]):
         self.revision = 0
         #: The processes that train it together.
         self.job = Job()
-        self._canonical: dict[str, str] = {}
+        #: Every registered name, with its canonical one.
+        self.names: dict[str, str] = {}
         self._ids: dict[str, int] = {}
-        self._requests: dict[str, list[Request]] = {}
+        #: A parameter with one request has it bare, and shares it with those that differ only in
+        #: their names. A large model then has half as many objects for the collector to walk.
+        self._requests: dict[str, list[Request] | Request] = {}
+        self._precedents: dict[object, tuple[Request, tuple[Any, ...]]] = {}
         self._undo: list[tuple[str, Parameter | None, int]] = []
         self._open_transactions = 0
 
@@ -73,13 +77,13 @@ class Registry(Mapping[str, Parameter]):
     def __getitem__(self, name: str) -> Parameter:
         name = getattr(name, "name", name)
         try:
-            return self.blobs[self._canonical[name]]
+            return self.blobs[self.names[name]]
         except (KeyError, TypeError):
-            hint = did_you_mean(str(name), list(self._canonical))
+            hint = did_you_mean(str(name), list(self.names))
             raise UnknownNameError(f"There is no parameter {name!r}.{hint}") from None
 
     def __contains__(self, name: object) -> bool:
-        return name in self._canonical
+        return name in self.names
 
     def __iter__(self) -> Iterator[str]:
         return (p.name for p in list(self.blobs.values()) if p.role is Role.PARAMETER)
@@ -101,19 +105,11 @@ class Registry(Mapping[str, Parameter]):
 
     def canonical(self, name: str) -> str:
         """The canonical name for an alias; any other name as it is."""
-        return self._canonical.get(name, name)
-
-    def find(self, name: str) -> str | None:
-        """Internal: the canonical name of a registered one."""
-        return self._canonical.get(name)
-
-    def registered(self, names: Iterable[str]) -> Iterable[str]:
-        """Internal: those of `names` that are registered."""
-        return filter(self._canonical.__contains__, names)
+        return self.names.get(name, name)
 
     def distinct(self, names: Iterable[str]) -> Iterable[str]:
         """Internal: the canonical names of registered `names`, in order, each once."""
-        return dict.fromkeys(map(self._canonical.__getitem__, names))
+        return dict.fromkeys(map(self.names.__getitem__, names))
 
     def id_of(self, name: str) -> int:
         """Internal: a parameter's number, in order of creation."""
@@ -126,7 +122,13 @@ class Registry(Mapping[str, Parameter]):
 
     def requests(self, name: str) -> tuple[Request, ...]:
         """Internal: every request that reached a parameter, in order."""
-        return tuple(self._requests.get(self[name].name, ()))
+        return tuple(self._history(self[name].name))
+
+    def _history(self, name: str) -> list[Request]:
+        history = self._requests.get(name)
+        if not isinstance(history, list):
+            history = self._requests[name] = [history._replace(name=name)] if history else []
+        return history
 
     def explain(self, name: str) -> str:
         """Each request for a parameter, its source line, and the rules that led it here."""
@@ -149,41 +151,57 @@ class Registry(Mapping[str, Parameter]):
         """Internal: the parameter that a request means, created if it is new."""
         with self.lock:
             asked = request.name
-            name = (
-                self._destination(request) if request.steps else self._canonical.get(asked, asked)
-            )
+            name = self._destination(request) if request.steps else self.names.get(asked, asked)
             existing = self.blobs.get(name)
             if existing is None:
                 if reuse:
-                    hint = did_you_mean(name, self._canonical)
+                    hint = did_you_mean(name, self.names)
                     raise SharingError(f"reuse=True, but there is no parameter {name!r}.{hint}")
+                if not request.steps:
+                    return self._create(request)
                 parameter = agreement.first_declaration(name, request)
             elif existing.role is not _PARAMETER:
                 raise SharingError(f"{name!r} is taken by a master or by training state.")
             elif reuse is False:
-                site = self._requests[name][0].site
+                site = self._history(name)[0].site
                 via = "" if name == asked else f", which {asked!r} is tied to,"
                 raise SharingError(f"reuse=False, but {name!r}{via} was created at {site}.")
             else:
                 if reuse and request.dtype is None and request.initializer is None:
                     request = request._replace(dtype=existing.dtype, default_initializer=None)
-                is_new = asked not in self._canonical
-                parameter = agreement.combined(existing, self._requests[name], request, is_new)
+                is_new = asked not in self.names
+                parameter = agreement.combined(existing, self._history(name), request, is_new)
                 if parameter.initializer is not existing.initializer:
                     self.changes += [Change(b, is_stale=True) for b in (name, existing.master) if b]
             if parameter.master or parameter.initializer.master:
                 return self.declare(parameter, [request])
-            self._store(parameter, existing, [request])
+            (history := self._history(name)).append(request)
+            self._store(parameter, existing, len(history) - 1)
             if asked != name:
-                self._canonical[asked] = name
+                self.names[asked] = name
             return parameter
+
+    def _create(self, request: Request) -> Parameter:
+        """A parameter under the name that was asked for. In a loop, most follow a precedent."""
+        precedent, fields = self._precedents.get(
+            key := (request.site, request.tags, request.shape), (None, ())
+        )
+        if precedent is None or not agreement.repeats(request, precedent):
+            parameter = agreement.first_declaration(request.name, request)
+            if not parameter.initializer.master:
+                self._precedents[key] = request, parameter[1:]
+            return self.declare(parameter, [request])
+        parameter = tuple.__new__(Parameter, (request.name, *fields))
+        self._store(parameter, None, 0)
+        self._requests[request.name] = precedent
+        return parameter
 
     def _destination(self, request: Request) -> str:
         """Where the rules lead, provided that no name on the way already means something else."""
         source, name = request.name, request.steps[-1].result
-        name = self._canonical.get(name, name)
+        name = self.names.get(name, name)
         for rule, result in request.steps:
-            taken = self._canonical.get(source, name)
+            taken = self.names.get(source, name)
             if taken != name:
                 what = "a parameter" if taken == source else f"an alias of {taken!r}"
                 site = next((r.site for r in self.requests(taken) if r.name == source), "a file")
@@ -201,31 +219,27 @@ class Registry(Mapping[str, Parameter]):
         inner = initializer.master or (initializer if parameter.master else None)
         with self.lock:
             if inner is not None:
-                master = parameter.master or fresh_name(f"{name}_fp32", self._canonical)
+                master = parameter.master or fresh_name(f"{name}_fp32", self.names)
                 parameter = parameter._replace(master=master)
             before = self.blobs.get(name)
-            self._store(parameter, before, list(requests))
+            self._store(parameter, before, len(history := self._history(name)))
+            history += requests
             for known in (name, *parameter.aliases[len(before.aliases) if before else 0 :]):
-                self._canonical[known] = name
+                self.names[known] = name
             if inner is not None:
                 stream = parameter.stream_name or name
                 copy = Parameter(master, parameter.shape, FLOAT32, inner, role=Role.MASTER)
                 self.declare(copy._replace(owner=name, stream_name=stream, shard=parameter.shard))
         return parameter
 
-    def _store(
-        self, parameter: Parameter, before: Parameter | None, requests: list[Request]
-    ) -> None:
+    def _store(self, parameter: Parameter, before: Parameter | None, request_count: int) -> None:
         name = parameter.name
-        history = self._requests.setdefault(name, requests)
-        if history is not requests:
-            history += requests
         if self._open_transactions:
-            self._undo.append((name, before, len(history) - len(requests)))
+            self._undo.append((name, before, request_count))
         self.blobs[name] = parameter
         self.revision += 1
         if before is None:
-            self._canonical[name] = name
+            self.names[name] = name
             if parameter.role is _PARAMETER:
                 self._ids.setdefault(name, len(self._ids))
 
@@ -240,7 +254,7 @@ class Registry(Mapping[str, Parameter]):
         while not keep and len(self._undo) > mark:
             name, before, request_count = self._undo.pop()
             self._forget(name, keep_id=before is not None)
-            del self._requests[name][request_count:]
+            del self._history(name)[request_count:]
             if before is not None:
                 self._restore(before)
             else:
@@ -252,14 +266,14 @@ class Registry(Mapping[str, Parameter]):
 
     def _forget(self, name: str, *, keep_id: bool = True) -> None:
         for known in self.blobs[name].names:
-            del self._canonical[known]
+            del self.names[known]
         self.revision += 1
         if not keep_id:
             self._ids.pop(name, None)
 
     def _restore(self, parameter: Parameter) -> None:
         self.blobs[parameter.name] = parameter
-        self._canonical.update(dict.fromkeys(parameter.names, parameter.name))
+        self.names.update(dict.fromkeys(parameter.names, parameter.name))
 
     def tie(self, name: str, to: str, site: Site) -> None:
         """Internal: make the parameter `name`, with all its aliases, a name of `to`."""
@@ -269,12 +283,13 @@ class Registry(Mapping[str, Parameter]):
                 return
             request = Request(gone.name, (), site, gone.shape, gone.dtype, gone.tags, event="tied")
             request = request._replace(param_type=gone.param_type)
-            kept = agreement.combined(kept, self._requests[kept.name], request, True)
+            kept = agreement.combined(kept, self._history(kept.name), request, True)
             for blob in filter(None, (gone.name, gone.master)):
                 self._forget(blob)
                 del self.blobs[blob]
                 self.changes.append(Change(blob))
-            history = [*self._requests.pop(gone.name), request]
+            history = [*self._history(gone.name), request]
+            del self._requests[gone.name]
             self.declare(kept._replace(aliases=(*kept.aliases, *gone.aliases)), history)
 
     def untie(self, alias: str, site: Site) -> None:
@@ -288,7 +303,7 @@ class Registry(Mapping[str, Parameter]):
                     else " and has no aliases"
                 )
                 raise SharingError(f"{alias!r} is a canonical name{others}.")
-            history = self._requests[shared.name]
+            history = self._history(shared.name)
             self._requests[shared.name] = [r for r in history if r.name != alias] or history[:1]
             self._restore(shared._replace(aliases=tuple(a for a in shared.aliases if a != alias)))
             stream = shared.stream_name or shared.name
@@ -299,7 +314,7 @@ class Registry(Mapping[str, Parameter]):
             own = self.declare(own, [*(r for r in history if r.name == alias), untied])
             self.changes.append(Change(alias, shared.name))
             if shared.master:
-                master = own.master or fresh_name(f"{alias}_fp32", self._canonical)
+                master = own.master or fresh_name(f"{alias}_fp32", self.names)
                 self.declare(self.blobs[shared.master]._replace(name=master, owner=alias))
                 self.declare(own._replace(master=master))
                 self.changes.append(Change(master, shared.master))

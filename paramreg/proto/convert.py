@@ -1,5 +1,6 @@
 """Graphs to Caffe2's messages and back, losing nothing that a file held."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -61,7 +62,7 @@ def append_ops(message: Any, ops: Iterable[Op], field: str = "op") -> None:
         key = (kind, id(args) if args else 0, is_gradient, rest)
         common = known.get(key)
         if common is None:
-            common = rest.decode("latin-1") + _TYPE.text(kind) + _IS_GRADIENT * is_gradient
+            common = _without_arguments(kind, is_gradient, rest)
             encoded = _plain_arguments(args, known)
             if encoded is None:
                 bulky[len(pieces)] = args
@@ -76,6 +77,11 @@ def append_ops(message: Any, ops: Iterable[Op], field: str = "op") -> None:
         added = getattr(message, field)[place - len(ops)]
         for name, value in args.items():
             write_argument(added.arg.add(), name, value)
+
+
+@functools.lru_cache(1 << 10)
+def _without_arguments(kind: str, is_gradient: bool, rest: bytes) -> str:
+    return rest.decode("latin-1") + _TYPE.text(kind) + _IS_GRADIENT * is_gradient
 
 
 def _device_option(seed: int) -> str:

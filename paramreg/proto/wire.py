@@ -12,9 +12,8 @@ _CONTINUED = [chr(0x80 | bits) for bits in range(0x80)]
 _FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 
-def varint(number: int) -> str:
-    """An integer from 0 up: seven bits a byte, and the top bit set in all but the last."""
-    text = ""
+def varint(text: str, number: int) -> str:
+    """`text`, and an integer from 0 up: seven bits a byte, the top bit set in all but the last."""
     while number > 0x7F:
         text += _CONTINUED[number & 0x7F]
         number >>= 7
@@ -26,17 +25,15 @@ class Field(dict[int, str]):
 
     def __init__(self, message: Any, name: str) -> None:
         self.number = number = message.DESCRIPTOR.fields_by_name[name].number
-        self._of_integer, self._of_bytes = varint(number << 3), varint(number << 3 | 2)
+        self._tag = varint("", number << 3 | 2)
+        #: The field with an integer from 0 up.
+        self.integer = functools.partial(varint, varint("", number << 3))
 
     def __missing__(self, size: int) -> str:
-        head = self._of_bytes + varint(size)
+        head = varint(self._tag, size)
         if size < 1 << 10:
             self[size] = head
         return head
-
-    def integer(self, number: int) -> str:
-        """The field with an integer from 0 up."""
-        return self._of_integer + varint(number)
 
     def nested(self, body: str) -> str:
         """The field with a message."""

@@ -201,6 +201,12 @@ def test_remembering_scopes_changes_no_step(seed):
     def path(words, most):
         return "/".join(rng.choices(words, k=rng.randint(0, most)))
 
+    def outcome(follow, name):
+        try:
+            return follow(name)
+        except pr.SharingError as error:
+            return str(error)
+
     sets = []
     for scope in ("", rng.choice(["", "a/"])):
         pairs = {path(["a", "b", "c*", "fc", "fc_w"], 2): path("xyb", 2) for _ in range(4)}
@@ -208,4 +214,4 @@ def test_remembering_scopes_changes_no_step(seed):
     resolver = resolving.Resolver(sets)
     for _ in range(100):
         name = f"{path(['a', 'b', 'c1'], 3)}/{rng.choice(['fc_w', 'fc_b', 'a', 'b_w'])}".lstrip("/")
-        assert resolver._next(name) == resolving._step(name, sets, False), name
+        assert outcome(resolver.follow, name) == outcome(resolver.step_by_step, name), name
