@@ -1,0 +1,185 @@
+"""Recorded runs of operators, against the plain plan."""
+
+import numpy as np
+import pytest
+
+import paramreg as pr
+from paramreg import optim
+from paramreg.caffe2.python import core, workspace
+from paramreg.ops import jit
+from paramreg.passes import runs
+from paramreg.runtime import plan
+from paramreg.runtime.replay import Replayer
+from tests.support.models import assert_same, random_model, values
+
+pytest.importorskip("numba")
+if not (jit.available() and jit.module("tiles").SUIT_PROCESSOR):
+    pytest.skip("compiled products are off", allow_module_level=True)
+
+WIDTH = 20
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch):
+    """For each replay, whether it went through. Nets of any size are recorded."""
+    outcomes, record = [], Replayer._record
+
+    def watched(self, inputs):
+        replay = record(self, inputs)
+
+        def run(inputs):
+            outcomes.append((result := replay(inputs)) is not None)
+            return result
+
+        return replay and run
+
+    monkeypatch.setattr(runs, "_LEAST_TOTAL", 1)
+    monkeypatch.setattr(Replayer, "_record", watched)
+    return outcomes
+
+
+def add_random_ops(net, rng):
+    """From x, z, ids, labels, w0, w1, b0 and b1 to "loss". Returns the blobs between."""
+    blobs = [net.Gather(["w0", "ids"], "found"), net.Mul(["x", "z"], "gated")]
+
+    def pick(count):
+        return [blobs[i] for i in rng.integers(max(0, len(blobs) - 5), len(blobs), count)]
+
+    for i in range(rng.integers(8, 24)):
+        kind, which, name = rng.integers(8), rng.integers(2), f"h{i}"
+        if kind < 2:
+            net.FC([*pick(1), f"w{which}", f"b{which}"], name)
+        elif kind == 2:
+            net.MatMul([*pick(1), f"w{which}"], name, trans_b=int(rng.integers(2)))
+        elif kind == 3:
+            getattr(net, rng.choice(["Add", "Sub", "Mul"]))(pick(2), name)
+        elif kind == 4:
+            net.Scale(net.Sum(pick(3), f"sum{i}"), name, scale=-0.4)
+        elif kind == 5:
+            axis = int(which)
+            net.Concat(pick(2), [f"joined{i}", f"sizes{i}"], axis=axis)
+            net.Tanh(f"joined{i}", f"bent{i}")
+            net.Split([f"bent{i}", f"sizes{i}"], [f"other{i}", name], axis=axis)
+            blobs.append(f"other{i}")
+        else:
+            getattr(net, rng.choice(["Relu", "Sigmoid", "Tanh", "Copy"]))(pick(1), name)
+        blobs.append(name)
+    net.FC([net.Sum([*blobs[:2], *blobs[-3:]], "all"), "w1", "b1"], "logits")
+    net.SoftmaxWithLoss(["logits", "labels"], ["p", "loss"])
+    return [str(blob) for blob in blobs]
+
+
+def classifier(seed):
+    model = pr.ModelHelper("m", seed=seed)
+    for name in ("x", "z"):
+        model.input(name, (None, WIDTH))
+    model.input("ids", (None,), "int64")
+    model.input("labels", (None,), "int32")
+    for i in range(2):
+        model.create_param(f"w{i}", (WIDTH, WIDTH), pr.init.Uniform(-0.3, 0.3))
+        model.create_param(f"b{i}", (WIDTH,), pr.init.Uniform(-0.3, 0.3))
+    return model, add_random_ops(model.net, np.random.default_rng(seed))
+
+
+def batch(size, seed=0):
+    rng = np.random.default_rng(seed)
+    x, z = rng.normal(size=(2, size, WIDTH)).astype("f")
+    ids, labels = rng.integers(0, WIDTH, (2, size))
+    return {"x": x, "z": z, "ids": ids, "labels": labels.astype("i")}
+
+
+def batches():
+    """One plan meets them all."""
+    yield from (batch(size, seed) for seed, size in enumerate([5, 5, 1, 0, 500, 5]))
+    feeds = batch(5)
+    x = feeds["x"]
+    yield feeds | {"z": x[:1]}
+    for view in (
+        x[::-1],
+        x.T.copy().T,
+        np.hstack([x, x])[:, 3:-17],
+        np.broadcast_to(x[0], x.shape),
+    ):
+        yield feeds | {"x": view}
+    yield feeds | {"ids": feeds["ids"].repeat(2)[::2], "labels": feeds["labels"][::-1]}
+
+
+def assert_close(found, expected):
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, 1e-3, 1e-4, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_training_follows_the_plain_plan_and_leaves_old_results_alone(replays, seed):
+    model, blobs = classifier(seed)
+    net = optim.SGD(0.02, 0.5).minimize(model, "loss")
+    fetch = ["loss", *blobs[:: 1 + seed]]
+    fast, plain = pr.Workspace(model), pr.Workspace(model, rewrite=False)
+    results = [[ws.run(net, feeds, fetch) for ws in (fast, plain)] for feeds in batches()]
+    for found, expected in [*results, (values(fast), values(plain))]:
+        assert_close(found, expected)
+    assert len(replays) > 8
+    assert all(replays)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_memory_plan_changes_no_bit_of_recorded_runs(replays, seed):
+    model, feeds = random_model(seed)
+    net, results = optim.Adam(0.01).minimize(model, "loss"), []
+    for plan_memory in (False, True):
+        ws = pr.Workspace(model, plan_memory=plan_memory)
+        losses = {step: ws.run(net, feeds, "loss")["loss"] for step in range(2)}
+        results.append(losses | values(ws))
+    assert replays
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_blob_of_a_caffe2_net_stays_fetchable(replays, monkeypatch, seed):
+    def history():
+        workspace.ResetWorkspace()
+        net, rng = core.Net("net"), np.random.default_rng(seed)
+        add_random_ops(net, rng)
+        gradients = net.AddGradientOperators(["loss"])
+        net.WeightedSum(["b1", "one", gradients["b1"], "rate"], "b1")
+        workspace.blobs.update(batch(5), one=np.float32([1]), rate=np.float32([-0.1]))
+        for name, shape in zip(["w0", "w1", "b0", "b1"], [(WIDTH, WIDTH)] * 2 + [WIDTH] * 2):
+            workspace.FeedBlob(name, rng.uniform(-0.3, 0.3, shape).astype("f"))
+        workspace.CreateNet(net)
+        for feeds in batches():
+            workspace.blobs.update(feeds)
+            workspace.RunNet(net)
+            yield {name: workspace.FetchBlob(name) for name in workspace.Blobs()}
+
+    found = list(history())
+    assert len(replays) > 8
+    monkeypatch.setattr(plan, "REWRITES", ())
+    for pair in zip(found, history(), strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize(("name", "bad"), [("ids", WIDTH), ("labels", WIDTH), ("labels", -1)])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_bad_id_names_its_operator_and_changes_nothing(replays, seed, name, bad):
+    model, _ = classifier(seed)
+    net, messages = optim.SGD(0.1, 0.9).minimize(model, "loss"), []
+    for rewrite in (False, True):
+        ws, feeds = pr.Workspace(model, rewrite=rewrite), batch(500)
+        ws.run(net, feeds, "loss")
+        before, feeds[name][-1] = values(ws), bad
+        with pytest.raises(pr.ParamregError, match="Gather|SoftmaxWithLoss") as caught:
+            ws.run(net, feeds, "loss")
+        messages.append(str(caught.value))
+        assert_same(values(ws), before)
+        ws.run(net, batch(500), "loss")
+    assert messages[0] == messages[1]
+    assert replays.count(False) == 1
+
+
+def test_negative_ids_still_count_from_the_end(replays):
+    model, _ = classifier(0)
+    ws, feeds = pr.Workspace(model), batch(5) | {"ids": np.arange(-2, 3)}
+    found = ws.run(model.net, feeds, ["found", "loss"])["found"]
+    np.testing.assert_array_equal(found, ws["w0"][feeds["ids"]])
+    assert False in replays
