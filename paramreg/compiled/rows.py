@@ -22,6 +22,12 @@ def _number(details: int, place: int) -> Any:
     return floats(details + 8 * place, 1)[0]
 
 
+@functools.partial(machine.helper, fastmath=False)
+def _difference(a: Any, b: Any) -> Any:
+    """`a - b`, which the compiler may not regroup with the terms around it."""
+    return a - b
+
+
 @functools.cache
 def elementwise(name: str) -> int:
     """The kernel that sets Y to one of `formulas`, for each element of A and B."""
@@ -107,7 +113,7 @@ def softmax_loss(address: int, start: int, stop: int) -> None:
             found += p[j]
         for j in range(width):
             p[j] /= found
-        floats(operands[1], stop)[row] = np.log(found) + (largest - x[label])
+        floats(operands[1], stop)[row] = np.log(found) + _difference(largest, x[label])
 
 
 @machine.kernel

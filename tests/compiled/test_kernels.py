@@ -95,7 +95,7 @@ def test_exp_is_accurate_everywhere():
     np.testing.assert_allclose(y, np.exp(x.astype(float)).astype("f"), 2.5e-7, 2e-45, strict=True)
 
 
-@pytest.mark.parametrize("offset", [0, 3])
+@pytest.mark.parametrize("offset", [0, 1e6, -1e6])
 @pytest.mark.parametrize("classes", [1, 3, 100])
 def test_the_softmax_loss_is_accurate_for_logits_far_from_zero(offset, classes):
     rng = np.random.default_rng(0)
