@@ -42,6 +42,8 @@ def over_rows(rule: Callable[..., None]) -> Callable[..., None]:
             if _owner(row, parts) == start:
                 step(factors, grad[i], a[row], b[row], c[row])
 
+    # The linker merges cached functions of one name, so one rule would run in place of another.
+    body.__qualname__ += f".{rule.__name__}"
     loop = team.shared(body, rule)
 
     def apply(factors: Any, ids: Array | None, grad: Array, *tables: Array) -> None:

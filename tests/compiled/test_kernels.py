@@ -198,3 +198,17 @@ def test_record_does_what_run_does(name):
         compared.add(op.type)
     assert name in compared
     assert f"{name}Gradient" in compared or f"{name}Gradient" not in OPERATORS
+
+
+def test_the_walks_of_two_rules_have_different_names(monkeypatch):
+    """Else, if separate processes cached them, a third could link both to the first one's code."""
+    names = set()
+    monkeypatch.setattr(team, "shared", lambda body, _: names.add(body.__qualname__))
+
+    def first(*_): ...
+
+    def second(*_): ...
+
+    for rule in (first, second):
+        jit.module("updates").over_rows(rule)
+    assert len(names) == 2
