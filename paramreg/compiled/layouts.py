@@ -33,6 +33,9 @@ class Layout(NamedTuple):
 def lay_out(a: Array, b: Array, c: Array, grouped: int, row_rank: int, adds: bool) -> Layout:
     """The layout of the operands of `products.multiply`."""
     in_a, in_b = grouped + row_rank, a.ndim - row_rank  # Where the second set of axes starts.
+    fitting = (*a.shape[:grouped], *a.shape[in_a:]), (*a.shape[:in_a], *b.shape[in_b:])
+    if (b.shape[:in_b], c.shape) != fitting:
+        raise ValueError(f"cannot multiply the shapes {a.shape} and {b.shape}")
     groups = _offsets(c.shape[:grouped], *(x.strides[:grouped] for x in (a, b, c)))
     rows = _offsets(a.shape[grouped:in_a], a.strides[grouped:in_a], c.strides[grouped:in_a])
     depths = _offsets(a.shape[in_a:], a.strides[in_a:], b.strides[grouped:in_b])

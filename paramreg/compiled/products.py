@@ -42,7 +42,7 @@ def multiply(
     """
     global _remembered_bytes
     biases = 0 if row_bias is None else row_bias.size, column_bias is None
-    key = (a.shape, b.shape, a.strides, b.strides, c.strides, ranks, biases, adds)
+    key = (a.shape, b.shape, c.shape, a.strides, b.strides, c.strides, ranks, biases, adds)
     program = _programs.get(key)
     if program is None:
         places = [

@@ -44,6 +44,7 @@ class _Spreading(KeepsDtype):
 
     def run(self, dy: Array, lengths: Array, entries: Array | None = None) -> Array:
         lengths = check_lengths(lengths, None if entries is None else len(entries))
+        same_dim("the numbers of bags in dY and lengths", len(dy), len(lengths))
         dy, ends = averaged(dy, lengths) if self.mean else dy, lengths.cumsum()
         if not dy.size or not jit.worthwhile(dy, work=(work := int(ends[-1]) * dy[0].size)):
             return np.repeat(dy, lengths, 0)

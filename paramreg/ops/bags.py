@@ -105,7 +105,8 @@ class _Pooling(Operator):
         work = len(ids) * data.shape[1] if data.ndim == 2 else 0
         if data.flags.c_contiguous and jit.worthwhile(data, work=work):
             sums = np.empty((len(lengths), data.shape[1]), FLOAT32)
-            operands = map(jit.operand, (data, ids, rest[0] if self.weighted else _NO_WEIGHTS))
+            weights = rest[0].reshape(len(ids)) if self.weighted else _NO_WEIGHTS
+            operands = map(jit.operand, (data, ids, weights))
             _sum_bags(len(sums), jit.parts(work), *operands, lengths.cumsum(), sums)
         else:
             rows = take(data, ids) if self.sparse else data

@@ -23,7 +23,7 @@ def suits(x: Array, w: Array, positions: int) -> bool:
 
 def convolve(windows: Array, w: Array, b: Array | None, y: Array, groups: int) -> None:
     """Set `y` to the convolution, plus `b`."""
-    bias = None if b is None else np.ascontiguousarray(b, y.dtype)
+    bias = None if b is None else np.ascontiguousarray(b, y.dtype).reshape(len(w))
     operands = _for_each_slab(w, len(y), groups), _grouped(windows, groups), _grouped(y, groups)
     jit.module("products").multiply(*operands, (2, 1), row_bias=bias)
 

@@ -12,6 +12,7 @@ import numpy as np
 from paramreg.graph import Array
 from paramreg.ops import jit
 from paramreg.ops.geometry import Axis
+from paramreg.ops.shapes import require
 
 #: The orders in memory of an NCHW array: plain, with the images innermost, and NHWC.
 _ORDERS = ((0, 1, 2, 3), (1, 2, 3, 0), (0, 2, 3, 1))
@@ -26,8 +27,7 @@ def order_of(x: Array) -> tuple[int, ...] | None:
 
 def pool(x: Array, axes: Sequence[Axis], order: tuple[int, ...]) -> Array:
     """The largest value of each window."""
-    shape = (*x.shape[:2], *(axis.steps(size) for axis, size in zip(axes, x.shape[2:])))
-    y = _new(shape, order, x)
+    y = _new(shape := _pooled_shape(x, axes), order, x)
     planes = _planes(y, order)
     inputs = jit.operand(_planes(x, order))
     _pool(len(planes) * shape[2], jit.parts(x.size), inputs, planes, _geometry(axes))
@@ -36,10 +36,16 @@ def pool(x: Array, axes: Sequence[Axis], order: tuple[int, ...]) -> Array:
 
 def gradient(x: Array, y: Array, dy: Array, axes: Sequence[Axis], order: tuple[int, ...]) -> Array:
     """Each window's gradient, given to every value that equals its largest."""
+    shape = _pooled_shape(x, axes)
+    require(y.shape == dy.shape == shape, "Y and dY must have the shape of the pooled X")
     dx = _new(x.shape, order, x)
     planes, inputs = _planes(dx, order), [jit.operand(_planes(a, order)) for a in (x, y, dy)]
     _spread(len(planes) * x.shape[2], jit.parts(x.size), *inputs, planes, _geometry(axes))
     return dx
+
+
+def _pooled_shape(x: Array, axes: Sequence[Axis]) -> tuple[int, ...]:
+    return (*x.shape[:2], *(axis.steps(size) for axis, size in zip(axes, x.shape[2:])))
 
 
 def _new(shape: Sequence[int], order: Sequence[int], like: Array) -> Array:

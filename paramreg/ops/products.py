@@ -32,7 +32,8 @@ def product(a: Array, b: Array, bias: Array | None = None) -> Array:
         and (work := a.size * b.shape[-1]) <= _MOST_WORK
         and suits_compiled(work, a, b)
     ):
-        return _compiled(a, b, None if bias is None else np.ascontiguousarray(bias, FLOAT32))
+        bias = None if bias is None else np.ascontiguousarray(bias, FLOAT32).reshape(b.shape[-1])
+        return _compiled(a, b, bias)
     else:
         y = _for_blas(a) @ _for_blas(b)
     if bias is not None:

@@ -141,7 +141,7 @@ class Update(Operator):
         rows = 1 if ids is None else len(state[0])
         width = state[0].size // rows
         tables = [x.reshape(rows, 1 if i == self.row_state else width) for i, x in enumerate(state)]
-        grad = jit.operand(grad).reshape(-1, width)
+        grad = jit.operand(grad).reshape(1 if ids is None else len(ids), width)
         loop(tuple(map(np.float32, factors)), ids if ids is None else ids.copy(), grad, *tables)
 
     def _run_blocks(

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from paramreg.errors import ParamregError
+from paramreg.graph import TensorType
 from paramreg.ops import bind, jit
 from paramreg.ops.base import in_operator
 from paramreg.passes.flow import Node
 from paramreg.passes.memory import deaths
+from paramreg.passes.shapes import infer_op
 
 _REMEMBERED = 64
 
@@ -49,6 +51,8 @@ class Replayer:
         values = dict(zip(self._node.reads, inputs))
         for part, operator, dying in zip(self._node.parts, self._operators, self._dying):
             given = [values[value] for value in part.reads]
+            if tape is not None:  # Sizes that depend on values have passed no shape rule yet.
+                infer_op(part.op, tuple(map(TensorType.of, given)))
             try:
                 result = operator.run(*given) if tape is None else operator.record(tape, *given)
             except (ParamregError, ValueError, IndexError, MemoryError) as error:

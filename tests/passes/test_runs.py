@@ -6,9 +6,12 @@ import pytest
 import paramreg as pr
 from paramreg import optim
 from paramreg.caffe2.python import core, workspace
-from paramreg.ops import jit
+from paramreg.graph import Graph, Op
+from paramreg.ops import OPERATORS, jit
+from paramreg.ops.context import Environment
 from paramreg.passes import runs
 from paramreg.runtime import plan
+from paramreg.runtime.cells import Store
 from paramreg.runtime.replay import Replayer
 from tests.support.models import assert_same, random_model, values
 
@@ -183,3 +186,38 @@ def test_negative_ids_still_count_from_the_end(replays):
     found = ws.run(model.net, feeds, ["found", "loss"])["found"]
     np.testing.assert_array_equal(found, ws["w0"][feeds["ids"]])
     assert False in replays
+
+
+def run_ops(ops, feeds):
+    """The last operator's first output, after two copies that make its run long enough."""
+    copies = Op("Copy", ops[-1].outputs[:1], ("copy",), {}), Op("Copy", ("copy",), ("last",), {})
+    whole = plan.Plan(Graph("net", (*ops, *copies)), ["last", *ops[-1].outputs], ())
+    return whole.run(Store(), feeds, Environment())["last"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "outputs", "args"),
+    [
+        ("MatMul", [(200, 900), (100, 200)], 1, {}),
+        ("FC", [(200, 200), (200, 200), 3], 1, {}),
+        ("Concat", [(3, 4), (1, 4)], 2, {}),
+        ("SoftmaxWithLoss", [(30, 4), 5], 2, {}),
+        ("Conv", [(2, 3, 40, 40), (16, 64, 3, 3)], 1, {"kernel": 3}),
+        ("Conv", [(2, 64, 40, 40), (16, 64, 3, 3), 5], 1, {"kernel": 3}),
+        ("ConvTranspose", [(2, 3, 40, 40), (64, 64, 3, 3)], 1, {"kernel": 3}),
+        ("MaxPoolGradient", [(9, 64, 9, 9), (9, 64, 8, 8), (9, 2, 8, 8)], 1, {"kernel": 2}),
+        ("SparseLengthsWeightedSum", [(9, 64), 5, 900, 900], 1, {}),
+        ("LengthsSumGradient", [(5, 64), 900], 1, {}),
+        ("SparseAdagrad", [(9, 64), (9, 64), 999, (900, 64), 1], 2, {}),
+        ("Adagrad", [(900, 64), (900, 64), (1800, 64), 1], 2, {}),
+    ],
+)
+def test_sizes_that_only_a_run_reveals_must_fit(kind, shapes, outputs, args):
+    ops, feeds = [], {}
+    for i, shape in enumerate(shapes):
+        x = np.ones(shape, "i" if OPERATORS[kind].role(i) == "index" else "f")
+        feeds |= {f"x{i}": x, f"shape{i}": np.array(x.shape)}
+        ops.append(Op("Reshape", (f"x{i}", f"shape{i}"), (f"free{i}", f"old{i}"), {}))
+    ops.append(Op(kind, tuple(op.outputs[0] for op in ops), tuple("yz"[:outputs]), args))
+    with pytest.raises(pr.ParamregError, match=kind):
+        run_ops(ops, feeds)
