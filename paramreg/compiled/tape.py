@@ -92,7 +92,7 @@ class Tape:
 
     def product(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         """The product of two matrices, plus a contiguous `bias` in each row."""
-        require(tiles.SUIT_PROCESSOR and a.dtype == b.dtype == FLOAT32)
+        require(tiles.SUIT_PROCESSOR and a.dtype == b.dtype == FLOAT32 and a.size)
         y = self.new((len(a), b.shape[1]))
         bias = None if bias is None else _matrix(bias.reshape(1, -1))
         operands: list[Any] = [a, b, y, None, bias]

@@ -221,3 +221,10 @@ def test_sizes_that_only_a_run_reveals_must_fit(kind, shapes, outputs, args):
     ops.append(Op(kind, tuple(op.outputs[0] for op in ops), tuple("yz"[:outputs]), args))
     with pytest.raises(pr.ParamregError, match=kind):
         run_ops(ops, feeds)
+
+
+def test_a_product_over_an_empty_part_is_zero(replays):
+    split = Op("Split", ("x",), ("none", "all"), {"axis": 0, "split": (0, 3)})
+    ops = [split, Op("MatMul", ("none", "none"), ("y",), {"trans_a": 1})]
+    np.testing.assert_array_equal(run_ops(ops, {"x": np.ones((3, 9), "f")}), np.zeros((9, 9)))
+    assert not replays
