@@ -62,6 +62,8 @@ def _is_recordable(flow: Flow, node: Node) -> bool:
     """Images are left out: their memory is seldom in rows."""
     if node.definition.record is Operator.record or not flow.stores.keys().isdisjoint(node.writes):
         return False
+    if not node.definition.__module__.startswith("paramreg."):
+        return False  # A user's subclass inherits `record`, whatever its own kernel does.
     inputs = [flow.types[value] for value in node.reads]
     are_plain = all(kind.shape is not None and len(kind.shape) < 4 for kind in inputs)
     is_float = flow.types[node.writes[0]].dtype == FLOAT32

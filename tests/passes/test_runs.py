@@ -228,3 +228,12 @@ def test_a_product_over_an_empty_part_is_zero(replays):
     ops = [split, Op("MatMul", ("none", "none"), ("y",), {"trans_a": 1})]
     np.testing.assert_array_equal(run_ops(ops, {"x": np.ones((3, 9), "f")}), np.zeros((9, 9)))
     assert not replays
+
+
+def test_a_subclass_of_a_recorded_operator_keeps_its_own_kernel(monkeypatch):
+    class Doubled(OPERATORS["Relu"]):
+        def run(self, x):
+            return 2 * super().run(x)
+
+    monkeypatch.setitem(OPERATORS, "Doubled", Doubled)
+    assert run_ops([Op("Doubled", ("x",), ("y",), {})], {"x": np.float32([3])}) == 6
