@@ -44,7 +44,7 @@ class Replayer:
         try:
             tape = tapes.Tape(inputs)
             return tape.finish(self._walk(tape.inputs, tape))
-        except (tapes.Unrecordable, ParamregError):
+        except (tapes.Unrecordable, ParamregError, MemoryError):  # A mapped table may be huge.
             return None
 
     def _walk(self, inputs: Sequence[Any], tape: Any) -> tuple[Any, ...]:

@@ -237,3 +237,12 @@ def test_a_subclass_of_a_recorded_operator_keeps_its_own_kernel(monkeypatch):
 
     monkeypatch.setitem(OPERATORS, "Doubled", Doubled)
     assert run_ops([Op("Doubled", ("x",), ("y",), {})], {"x": np.float32([3])}) == 6
+
+
+def test_a_table_too_large_for_a_stand_in_is_still_looked_up(monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(jit.module("tape").Tape, "new", refuse)
+    feeds = {"table": np.float32([[1], [2]]), "ids": np.array([1])}
+    assert run_ops([Op("Gather", ("table", "ids"), ("y",), {})], feeds) == 2
