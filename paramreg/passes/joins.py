@@ -56,13 +56,18 @@ def spread_late(flow: Flow) -> None:
             reads = [emit(op, "Concat", column, node.origin, 2, axis=0) for column in columns]
             node = Node(sources[0].op, tuple(reads), node.writes[:1], node.origin)
             spreads[node.writes[0]] = node
-        elif sources and op.type == "UnsortedSegmentSum" and sources[0].op.type == _SPREADS[0]:
+        elif sources and _sums_rows(flow, node) and sources[0].op.type == _SPREADS[0]:
             bags, lengths, _ = sources[0].reads
             numbers = emit(op, "LengthsToSegmentIds", [lengths], node.origin)
             op = op._replace(type="SparseUnsortedSegmentSum", inputs=(op.inputs[0], *op.inputs))
             node = Node(op, (bags, numbers, node.reads[1]), node.writes, node.origin)
         nodes.append(node)
     flow.nodes = nodes
+
+
+def _sums_rows(flow: Flow, node: Node) -> bool:
+    """Whether it is an UnsortedSegmentSum with one id for each row."""
+    return node.op.type == "UnsortedSegmentSum" and len(flow.types[node.reads[1]].shape or ()) == 1
 
 
 def _joins_alike(flow: Flow, join: Node, sources: Sequence[Node]) -> bool:

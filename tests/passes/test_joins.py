@@ -124,3 +124,16 @@ def test_equal_joins_are_made_once(kinds, seed):
         np.testing.assert_array_equal(results[blob], -expected)
     np.testing.assert_array_equal(results[joins[-1]], expected)
     assert kinds.count("Concat") == len(set(choices[:-1])) + 1
+
+
+def test_segment_ids_of_two_axes_keep_the_spread_rows(kinds):
+    feeds = {
+        "dy": np.float32([[1, 2]]),
+        "lengths": np.int32([2]),
+        "ids": np.int32([[0, 1], [1, 1]]),
+    }
+    model = pr.ModelHelper("m")
+    inputs = [model.input(name, x.shape, x.dtype) for name, x in feeds.items()]
+    model.net.UnsortedSegmentSum([model.net.add(SPREAD, inputs), "ids"], "y")
+    assert pr.Workspace(model).run(model.net, feeds, "y")["y"].tolist() == [1, 5]
+    assert SPREAD in kinds
