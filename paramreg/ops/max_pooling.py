@@ -65,13 +65,14 @@ def _geometry(axes: Sequence[Axis]) -> tuple[int, ...]:
 @jit.shared
 def _pool(start: int, stop: int, x: Array, y: Array, geometry: tuple[int, ...]) -> None:
     height, down, top, width, across, left = geometry
+    shifts = range(max(-left, (1 - y.shape[2]) * across), min(width - left, x.shape[2]))
     for line in range(start, stop):
         plane, i = divmod(line, y.shape[1])
         target = y[plane, i]
         target[:] = -np.inf
         for row in range(max(i * down - top, 0), min(i * down - top + height, x.shape[1])):
             source = x[plane, row]
-            for shift in range(-left, width - left):
+            for shift in shifts:
                 first = max(-(shift // across), 0)
                 last = min((len(source) - 1 - shift) // across + 1, len(target))
                 if x.shape[3] == 1:
@@ -91,6 +92,7 @@ def _spread(
     start: int, stop: int, x: Array, y: Array, dy: Array, dx: Array, geometry: tuple[int, ...]
 ) -> None:
     height, down, top, width, across, left = geometry
+    shifts = range(max(-left, (1 - y.shape[2]) * across), min(width - left, x.shape[2]))
     for line in range(start, stop):
         plane, row = divmod(line, x.shape[1])
         source, target = x[plane, row], dx[plane, row]
@@ -98,7 +100,7 @@ def _spread(
         highest = max((row + top - height) // down + 1, 0)
         for i in range(highest, min((row + top) // down + 1, y.shape[1])):
             peaks, grads = y[plane, i], dy[plane, i]
-            for shift in range(-left, width - left):
+            for shift in shifts:
                 first = max(-(shift // across), 0)
                 last = min((len(source) - 1 - shift) // across + 1, len(peaks))
                 if x.shape[3] == 1:

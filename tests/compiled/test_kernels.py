@@ -212,3 +212,9 @@ def test_the_walks_of_two_rules_have_different_names(monkeypatch):
     for rule in (first, second):
         jit.module("updates").over_rows(rule)
     assert len(names) == 2
+
+
+def test_a_huge_window_takes_only_the_time_of_its_input(twins):
+    x, args = whole(np.random.default_rng(0), 40, 100, 3, 3), {"kernel": 1 << 30, "legacy_pad": 2}
+    y = twins("MaxPool", x, **args)
+    twins("MaxPoolGradient", x, y, y, **args)
