@@ -50,14 +50,14 @@ def lay_out(a: Array, b: Array, c: Array, grouped: int, row_rank: int, adds: boo
     down = max(down, -(-height // _MOST_ROWS))
     unit = height // a.shape[grouped] if adds else HEIGHT
     row_cuts = _cuts(-(-height // unit), down + down % 2 * (down > 1))
-    parts = [
-        (group, top * unit, min(bottom * unit, height), *some_panels)
-        for group in range(count)
+    shares = [
+        (top * unit, min(bottom * unit, height), *some_panels)
         for top, bottom in itertools.pairwise(row_cuts)
         for some_panels in itertools.pairwise(_cuts(len(panels) - 1, across))
     ]
+    parts = np.column_stack([np.arange(count).repeat(len(shares)), np.tile(shares, (count, 1))])
     depths, columns = np.vstack([depths, _runs(depths[1])]), np.vstack([columns, _runs(columns[0])])
-    return Layout(groups, rows, depths, columns, panels, np.array(parts))
+    return Layout(groups, rows, depths, columns, panels, parts)
 
 
 def _offsets(shape: Sequence[int], *strides: Sequence[int]) -> Array:

@@ -61,7 +61,8 @@ def specialized(template: Callable[..., Any], source: Any, **names: Any) -> Call
     """
     file, line = source.__code__.co_filename, source.__code__.co_firstlineno
     code = template.__code__.replace(co_filename=file, co_firstlineno=line)
-    copy = types.FunctionType(code, {**template.__globals__, **names}, source.__name__)
+    known = {**template.__globals__, "__name__": source.__module__, **names}
+    copy = types.FunctionType(code, known, source.__name__)
     copy.__qualname__ = source.__qualname__
     return copy
 

@@ -223,4 +223,4 @@ def _disband() -> None:
 
 _team = functools.cache(_Team)
 if os.name == "posix":
-    os.register_at_fork(before=_disband)
+    os.register_at_fork(before=_disband, after_in_child=_team.cache_clear)
