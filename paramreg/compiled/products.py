@@ -8,11 +8,13 @@ Columns are cut into panels as wide as a tile. A thread copies a stretch of a pa
 stack, and runs every row of A past it. Sums are taken in one order, whatever the threads do.
 """
 
+from typing import Any
+
 import numpy as np
 
 from paramreg.compiled import machine, tiles
 from paramreg.compiled.layouts import Layout, lay_out
-from paramreg.compiled.programs import DETAILS, OPERANDS, Call, Program
+from paramreg.compiled.programs import OPERANDS, Call, Program
 from paramreg.compiled.tiles import AHEAD, HEIGHT, LANES, PITCH, WIDTH
 from paramreg.graph import Array
 
@@ -122,52 +124,63 @@ def _table(address: int, rows: int, columns: int) -> tuple[Array, int]:
     return machine.words(address, (rows, columns)), address + 8 * rows * columns
 
 
+@machine.helper
+def _coming(a: int, b: int, tables: Any, tile: int, below: int, k: int, following: Any) -> Any:
+    """What a tile fetches ahead: A's next rows or, if B is larger, part of its next stretch."""
+    rows, depths, columns = tables
+    if rows.shape[1] > columns.shape[1] or tile * AHEAD >= WIDTH:
+        return a, _lines(rows[0], below), _address(depths[0], k)
+    return b, _lines(columns[0], following[0] + tile * AHEAD), _address(depths[1], following[1])
+
+
+@machine.helper
+def _sweep(operands: Any, tables: Any, panel: int, bounds: Any, start: int, row_bias: int) -> None:
+    """Run some rows of A past a packed stretch, adding `start` and `row_bias` unless they are 0."""
+    (a, b, c), (rows, depths, _), (top, bottom, j, width, k, depth) = operands, tables, bounds
+    is_last = k + depth == depths.shape[1]
+    following = (j + width, 0) if is_last else (j, min(k + depth, depths.shape[1] - depth))
+    i, count = top, -((top - bottom) // HEIGHT)
+    for tile in range(count):
+        height = (bottom - top) // count + (tile < (bottom - top) % count)
+        coming = _coming(a, b, tables, tile, i + height, k, following)
+        tiles.multiply(
+            height, width, depth,
+            a, _address(rows[0], i), _address(depths[0], k), panel,
+            c, _address(rows[1], i), start if start else panel, width if start else 0,
+            row_bias + 4 * i if row_bias else _address(_ZEROS, 0),
+            coming[0], coming[1], coming[2],
+        )  # fmt: skip
+        i += height
+
+
 @machine.kernel
-def _multiply(address: int, start: int, stop: int) -> None:
-    operands = machine.words(address, OPERANDS + 1)
-    count, height, depth, width, cuts, row_biases, adds, is_packed = machine.words(
-        operands[DETAILS], 8
-    )
-    groups, after = _table(operands[DETAILS] + 8 * 8, 3, count)
+def _multiply(address: int, first_part: int, last_part: int) -> None:
+    a, b, c, row_bias, column_bias, room, details = machine.words(address, OPERANDS + 1)
+    count, height, depth, width, cuts, row_biases, adds, is_packed = machine.words(details, 8)
+    groups, after = _table(details + 8 * 8, 3, count)
     rows, after = _table(after, 2, height)
     depths, after = _table(after, 3, depth)
     columns, after = _table(after, 3, width)
     panels, after = _table(after, 1, cuts)
-    parts, after = _table(after, stop, 5)
+    parts, after = _table(after, last_part, 5)
     panel, stretch = _panel_space(), LANES * -(-depth // (LANES * -(-depth // _DEPTH)))
-    for part in range(start, stop):
+    is_transposed = min(depths[2, 0], LANES) > min(2 * columns[2, 0], LANES)
+    for part in range(first_part, last_part):
         group, top, bottom, left, right = parts[part]
-        a, b = operands[0] + groups[0, group], operands[1] + groups[1, group]
-        row_bias = operands[3] + 4 * (group * height % row_biases) if row_biases else 0
+        own_a, own_b = a + groups[0, group], b + groups[1, group]
+        own_bias = row_bias + 4 * (group * height % row_biases) if row_biases else 0
         for place in range(left, right):
             j, end = panels[0, place], panels[0, place + 1]
-            c = operands[2] + groups[2, group] + columns[1, j]
+            target = c + groups[2, group] + columns[1, j]
             for k in range(0, depth, stretch):
-                some_depths = depths[1, k : k + stretch]
-                if operands[5]:
-                    panel = (operands[5] + 63 & -64) + (place * (depth + LANES) + k) * PITCH
-                if is_packed:
-                    pass
-                elif min(depths[2, 0], LANES) > min(2 * columns[2, 0], LANES):
-                    _pack_transposed(panel, b, some_depths, columns[0, j:end], depths[2, k:])
-                else:
-                    _pack(panel, b, some_depths, columns[0, j:end], columns[2, j:])
-                added = c if k or adds else operands[4] + 4 * j if operands[4] else panel
-                next_j, next_k = (j, k + stretch) if k + stretch < depth else (end, 0)
-                next_k = min(next_k, depth - len(some_depths))
-                i, tile_count = top, -((top - bottom) // HEIGHT)
-                for tile in range(tile_count):
-                    size = (bottom - top) // tile_count + (tile < (bottom - top) % tile_count)
-                    if height > width or tile * AHEAD >= WIDTH:  # The larger one is less cached.
-                        coming = a, _lines(rows[0], i + size), _address(depths[0], k)
-                    else:
-                        lines = _lines(columns[0], next_j + tile * AHEAD)
-                        coming = b, lines, _address(depths[1], next_k)
-                    tiles.multiply(
-                        size, end - j, len(some_depths),
-                        a, _address(rows[0], i), _address(depths[0], k), panel,
-                        c, _address(rows[1], i), added, 0 if added == panel else end - j,
-                        row_bias + 4 * i if row_bias and not k else _address(_ZEROS, 0),
-                        coming[0], coming[1], coming[2],
-                    )  # fmt: skip
-                    i += size
+                offsets = depths[1, k : k + stretch], columns[0, j:end]
+                if room:
+                    panel = (room + 63 & -64) + (place * (depth + LANES) + k) * PITCH
+                if is_transposed and not is_packed:
+                    _pack_transposed(panel, own_b, offsets[0], offsets[1], depths[2, k:])
+                elif not is_packed:
+                    _pack(panel, own_b, offsets[0], offsets[1], columns[2, j:])
+                start = target if k or adds else column_bias + 4 * j if column_bias else 0
+                bounds = top, bottom, j, end - j, k, len(offsets[0])
+                tables = rows, depths, columns
+                _sweep((own_a, own_b, target), tables, panel, bounds, start, 0 if k else own_bias)

@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from paramreg.graph.types import FLOAT32
 #: Below this many elements numpy is quick enough, and not worth importing numba for.
 WORTH_COMPILING = 1 << 15
 _PART_SIZE, _MOST_PARTS = 1 << 14, 64
+#: Whether the current run leaves its products, and the plain arithmetic around them, to numpy.
+is_left_to_blas: ContextVar[bool] = ContextVar("is_left_to_blas", default=False)
 
 
 @functools.cache

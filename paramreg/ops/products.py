@@ -20,7 +20,7 @@ def suits_compiled(multiplications: int, *operands: Array) -> bool:
     """Whether to use `compiled.products`. Narrow products take the time of reading an operand."""
     work = max(multiplications // _WORK_PER_ELEMENT, operands[0].size >> 3, operands[1].size >> 3)
     is_large = multiplications and jit.worthwhile(*operands, work=work)
-    return bool(is_large and jit.module("tiles").SUIT_PROCESSOR)
+    return bool(is_large and not jit.is_left_to_blas.get() and jit.module("tiles").SUIT_PROCESSOR)
 
 
 def product(a: Array, b: Array, bias: Array | None = None) -> Array:

@@ -167,7 +167,11 @@ class WeightedSum(KeepsDtype):
             return y
         terms = [x.copy() if np.may_share_memory(x, y) else x for x in rest[1::2]]
         is_plain = len(terms) == 1 and y.flags.c_contiguous and terms[0].flags.c_contiguous
-        if is_plain and jit.worthwhile(y, terms[0], work=y.size // 4):
+        if (
+            is_plain
+            and jit.worthwhile(y, *terms, work=y.size // 4)
+            and not jit.is_left_to_blas.get()
+        ):
             factors = np.float32(own), np.float32(weights[0])
             _weigh(y.size, jit.parts(y.size), y.ravel(), jit.operand(terms[0]).ravel(), *factors)
             return y

@@ -9,6 +9,7 @@ from paramreg.errors import ParamregError, SharingError, Site, UnknownNameError,
 from paramreg.graph import fresh_name
 from paramreg.graph.types import FLOAT32
 from paramreg.params import agreement
+from paramreg.params.history import History
 from paramreg.params.job import Job
 from paramreg.params.parameter import Parameter, Request, Role
 
@@ -64,10 +65,7 @@ class Registry(Mapping[str, Parameter]):
         #: Every registered name, with its canonical one.
         self.names: dict[str, str] = {}
         self._ids: dict[str, int] = {}
-        #: A parameter with one request has it bare, and shares it with those that differ only in
-        #: their names. A large model then has half as many objects for the collector to walk.
-        self._requests: dict[str, list[Request] | Request] = {}
-        self._precedents: dict[object, tuple[Request, tuple[Any, ...]]] = {}
+        self._history = History()
         self._undo: list[tuple[str, Parameter | None, int]] = []
         self._open_transactions = 0
 
@@ -122,30 +120,11 @@ class Registry(Mapping[str, Parameter]):
 
     def requests(self, name: str) -> tuple[Request, ...]:
         """Internal: every request that reached a parameter, in order."""
-        return tuple(self._history(self[name].name))
-
-    def _history(self, name: str) -> list[Request]:
-        history = self._requests.get(name)
-        if not isinstance(history, list):
-            history = self._requests[name] = [history._replace(name=name)] if history else []
-        return history
+        return tuple(self._history.of(self[name].name))
 
     def explain(self, name: str) -> str:
         """Each request for a parameter, its source line, and the rules that led it here."""
-        parameter = self[name]
-        tags = "".join(f", {tag}" for tag in sorted(parameter.tags))
-        initializer = parameter.original or parameter.initializer
-        lines = [f"{parameter.name}: {parameter.type}{tags}, initialized by {initializer!r}"]
-        if parameter.role is not Role.PARAMETER:
-            kind = "the master" if parameter.role is Role.MASTER else "training state"
-            lines.append(f"  {kind}" + (f" of {parameter.owner}" if parameter.owner else ""))
-        for request in self.requests(name):
-            lines.append(f"  {request.event or 'requested'} as {request.name} at {request.site}")
-            lines += [
-                f"    the rule {rule} at {rule.site} gives {result}"
-                for rule, result in request.steps
-            ]
-        return "\n".join(lines)
+        return self._history.explain(self[name])
 
     def request(self, request: Request, reuse: bool | None = None) -> Parameter:
         """Internal: the parameter that a request means, created if it is new."""
@@ -157,43 +136,35 @@ class Registry(Mapping[str, Parameter]):
                 if reuse:
                     hint = did_you_mean(name, self.names)
                     raise SharingError(f"reuse=True, but there is no parameter {name!r}.{hint}")
-                if not request.steps:
-                    return self._create(request)
-                parameter = agreement.first_declaration(name, request)
-            elif existing.role is not _PARAMETER:
-                raise SharingError(f"{name!r} is taken by a master or by training state.")
-            elif reuse is False:
-                site = self._history(name)[0].site
-                via = "" if name == asked else f", which {asked!r} is tied to,"
-                raise SharingError(f"reuse=False, but {name!r}{via} was created at {site}.")
+                parameter, earlier = self._history.begin(name, request), 0
             else:
-                if reuse and request.dtype is None and request.initializer is None:
-                    request = request._replace(dtype=existing.dtype, default_initializer=None)
-                is_new = asked not in self.names
-                parameter = agreement.combined(existing, self._history(name), request, is_new)
-                if parameter.initializer is not existing.initializer:
-                    self.changes += [Change(b, is_stale=True) for b in (name, existing.master) if b]
-            if parameter.master or parameter.initializer.master:
-                return self.declare(parameter, [request])
-            (history := self._history(name)).append(request)
-            self._store(parameter, existing, len(history) - 1)
+                earlier = len(history := self._history.of(name))
+                parameter = self._joined(existing, history, request, reuse)
+            self._store(parameter, existing, earlier)
             if asked != name:
                 self.names[asked] = name
-            return parameter
+            return (
+                self.declare(parameter)
+                if parameter.master or parameter.initializer.master
+                else parameter
+            )
 
-    def _create(self, request: Request) -> Parameter:
-        """A parameter under the name that was asked for. In a loop, most follow a precedent."""
-        precedent, fields = self._precedents.get(
-            key := (request.site, request.tags, request.shape), (None, ())
-        )
-        if precedent is None or not agreement.repeats(request, precedent):
-            parameter = agreement.first_declaration(request.name, request)
-            if not parameter.initializer.master:
-                self._precedents[key] = request, parameter[1:]
-            return self.declare(parameter, [request])
-        parameter = tuple.__new__(Parameter, (request.name, *fields))
-        self._store(parameter, None, 0)
-        self._requests[request.name] = precedent
+    def _joined(
+        self, existing: Parameter, history: list[Request], request: Request, reuse: bool | None
+    ) -> Parameter:
+        """Note one more request for a parameter, and give its declaration."""
+        name, asked = existing.name, request.name
+        if existing.role is not _PARAMETER:
+            raise SharingError(f"{name!r} is taken by a master or by training state.")
+        if reuse is False:
+            via = "" if name == asked else f", which {asked!r} is tied to,"
+            raise SharingError(f"reuse=False, but {name!r}{via} was created at {history[0].site}.")
+        if reuse and request.dtype is None and request.initializer is None:
+            request = request._replace(dtype=existing.dtype, default_initializer=None)
+        parameter = agreement.combined(existing, history, request, asked not in self.names)
+        if parameter.initializer is not existing.initializer:
+            self.changes += [Change(b, is_stale=True) for b in (name, existing.master) if b]
+        history.append(request)
         return parameter
 
     def _destination(self, request: Request) -> str:
@@ -222,7 +193,7 @@ class Registry(Mapping[str, Parameter]):
                 master = parameter.master or fresh_name(f"{name}_fp32", self.names)
                 parameter = parameter._replace(master=master)
             before = self.blobs.get(name)
-            self._store(parameter, before, len(history := self._history(name)))
+            self._store(parameter, before, len(history := self._history.of(name)))
             history += requests
             for known in (name, *parameter.aliases[len(before.aliases) if before else 0 :]):
                 self.names[known] = name
@@ -254,7 +225,7 @@ class Registry(Mapping[str, Parameter]):
         while not keep and len(self._undo) > mark:
             name, before, request_count = self._undo.pop()
             self._forget(name, keep_id=before is not None)
-            del self._history(name)[request_count:]
+            del self._history.of(name)[request_count:]
             if before is not None:
                 self._restore(before)
             else:
@@ -283,13 +254,13 @@ class Registry(Mapping[str, Parameter]):
                 return
             request = Request(gone.name, (), site, gone.shape, gone.dtype, gone.tags, event="tied")
             request = request._replace(param_type=gone.param_type)
-            kept = agreement.combined(kept, self._history(kept.name), request, True)
+            kept = agreement.combined(kept, self._history.of(kept.name), request, True)
             for blob in filter(None, (gone.name, gone.master)):
                 self._forget(blob)
                 del self.blobs[blob]
                 self.changes.append(Change(blob))
-            history = [*self._history(gone.name), request]
-            del self._requests[gone.name]
+            history = [*self._history.of(gone.name), request]
+            self._history.of(gone.name).clear()
             self.declare(kept._replace(aliases=(*kept.aliases, *gone.aliases)), history)
 
     def untie(self, alias: str, site: Site) -> None:
@@ -303,8 +274,10 @@ class Registry(Mapping[str, Parameter]):
                     else " and has no aliases"
                 )
                 raise SharingError(f"{alias!r} is a canonical name{others}.")
-            history = self._history(shared.name)
-            self._requests[shared.name] = [r for r in history if r.name != alias] or history[:1]
+            history = self.requests(shared.name)
+            self._history.of(shared.name)[:] = [r for r in history if r.name != alias] or history[
+                :1
+            ]
             self._restore(shared._replace(aliases=tuple(a for a in shared.aliases if a != alias)))
             stream = shared.stream_name or shared.name
             own = shared._replace(

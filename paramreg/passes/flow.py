@@ -51,6 +51,8 @@ class Flow:
     value_count: int
     #: Per value, as far as it is known; empty until `infer` is called.
     types: list[TensorType] = field(default_factory=list)
+    #: Whether its products are left to BLAS, even with the `fast` extra.
+    suits_blas: bool = False
 
     @classmethod
     def of(cls, versions: Versions, keep: Iterable[str], persistent: Container[str]) -> "Flow":

@@ -9,12 +9,13 @@ import numpy as np
 
 from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean
 from paramreg.graph import Graph, Op, TensorType, Versions
-from paramreg.ops import OPERATORS, bind
+from paramreg.ops import OPERATORS, bind, jit
 from paramreg.ops.base import in_operator
 from paramreg.ops.context import Context, Environment, Halt
 from paramreg.passes import memory
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.rewrites import REWRITES
+from paramreg.passes.runs import suits_blas
 from paramreg.runtime.cells import Cell, Store, read_only
 from paramreg.runtime.replay import Replayer
 
@@ -87,8 +88,12 @@ class Plan:
                 execution.slots[value] = feeds[name]
             else:
                 execution.slots[value], execution.homes[value] = cells[name].read(), cells[name]
-        with np.errstate(all="ignore"), environment.limiting_memory():
-            execution.run(steps, self._is_random)
+        token = jit.is_left_to_blas.set(flow.suits_blas)
+        try:
+            with np.errstate(all="ignore"), environment.limiting_memory():
+                execution.run(steps, self._is_random)
+        finally:
+            jit.is_left_to_blas.reset(token)
         results = {name: execution.slots[value] for name, value in flow.results.items()}
         return {name: result for name, result in results.items() if result is not None}
 
@@ -111,6 +116,7 @@ class Plan:
     def _compile(self, types: list[TensorType]) -> tuple[Flow, list[_Step]]:
         """Passes see the first run's shapes. Sizes may guide them; they may rely only on ranks."""
         flow = replace(self._flow, nodes=list(self._flow.nodes), types=types)
+        flow.suits_blas = suits_blas(flow)
         if self._rewrite:
             for rewrite in REWRITES:
                 rewrite(flow)
@@ -203,11 +209,13 @@ class _Execution:
             self._commit()  # It may look at any blob.
         result = kernel(*inputs)
 
-        updated = [inputs[source] for source, _ in definition.updates if source < len(inputs)]
+        updated = {id(inputs[source]) for source, _ in definition.updates if source < len(inputs)}
+        shared = [other for other in inputs if id(other) not in updated]
         for value, output in zip(writes, result if type(result) is tuple else (result,)):
             if value in self._stores:
-                shared = [other for other in inputs if not any(other is u for u in updated)]
-                name, cell = self._stores[value], _adopted(output, shared)
+                is_own = id(output) in updated  # It was taken from its cell, or copied.
+                cell = Cell(output, owned=True) if is_own else _adopted(output, shared)
+                name = self._stores[value]
                 self.homes[value] = cell
                 if value > self._latest.get(name, -1):  # Rewrites may reorder writes.
                     self._latest[name], self._pending[name] = value, cell

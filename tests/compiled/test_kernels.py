@@ -6,6 +6,7 @@ import pytest
 from paramreg.graph import TensorType
 from paramreg.ops import OPERATORS, Operator, bind, jit
 from paramreg.passes.gradients import Request, differentiate
+from tests.support.models import assert_close
 from tests.support.operators import evaluate, nodes, with_examples
 from tests.support.single import call
 
@@ -31,7 +32,7 @@ def twins(monkeypatch):
             expected = call(kind, *inputs, **args)
         assert not jobs
         for pair in zip(found, expected) if "outputs" in args else [(found, expected)]:
-            np.testing.assert_allclose(*pair, tolerance, tolerance, strict=True)
+            assert_close(*pair, tolerance, tolerance)
         return found
 
     return compare
@@ -92,7 +93,7 @@ def test_exp_is_accurate_everywhere():
 
     exp, x = jit.module("exponential").exp, every_magnitude()
     y = numba.njit(lambda x: np.array([exp(value) for value in x]))(x)
-    np.testing.assert_allclose(y, np.exp(x.astype(float)).astype("f"), 2.5e-7, 2e-45, strict=True)
+    assert_close(y, np.exp(x.astype(float)).astype("f"), 2.5e-7, 2e-45)
 
 
 @pytest.mark.parametrize("offset", [0, 1e6, -1e6])
@@ -194,7 +195,7 @@ def test_record_does_what_run_does(name):
             assert op.type == "Gather" and inputs[1].min() < 0
             continue
         for blob, found in zip(op.outputs, outputs):
-            np.testing.assert_allclose(found, blobs[blob], 1e-5, 1e-6, err_msg=str(op), strict=True)
+            assert_close(found, blobs[blob], 1e-5, 1e-6, err_msg=str(op))
         compared.add(op.type)
     assert name in compared
     assert f"{name}Gradient" in compared or f"{name}Gradient" not in OPERATORS

@@ -7,7 +7,7 @@ import paramreg as pr
 from paramreg import optim
 from paramreg.caffe2.python import core, workspace
 from paramreg.runtime import plan
-from tests.support.models import assert_same, values
+from tests.support.models import assert_close, assert_same, values
 
 ROWS, WIDTH, USES = 11, 8, 3
 SPREAD = "SparseLengthsIndicesInGradientSumGradient"
@@ -68,7 +68,7 @@ def test_a_shared_table_s_gradient_is_spread_at_most_once(kinds, optimizer, pool
         results.append(dict(enumerate(outputs)) | values(ws))
         spreads.append(sum(kind.startswith("SparseLengthsIndicesInGradient") for kind in kinds))
     for name, expected in results[0].items():
-        np.testing.assert_allclose(results[1][name], expected, 1e-5, 1e-6, strict=True)
+        assert_close(results[1][name], expected, 1e-5, 1e-6)
     is_summed = "UnsortedSegmentSum" in " ".join(kinds) and poolings == ["Sum"] * 3
     assert spreads == [3, 3 if len(set(poolings)) > 1 else 0 if is_summed else 1]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import paramreg as pr
-from paramreg import optim
+from paramreg import layers, optim
 from paramreg.caffe2.python import core, workspace
 from paramreg.graph import Graph, Op
 from paramreg.ops import OPERATORS, jit
@@ -13,7 +13,7 @@ from paramreg.passes import runs
 from paramreg.runtime import plan
 from paramreg.runtime.cells import Store
 from paramreg.runtime.replay import Replayer
-from tests.support.models import assert_same, random_model, values
+from tests.support.models import assert_close, assert_same, random_model, values
 
 pytest.importorskip("numba")
 if not (jit.available() and jit.module("tiles").SUIT_PROCESSOR):
@@ -107,10 +107,10 @@ def batches():
     yield feeds | {"ids": feeds["ids"].repeat(2)[::2], "labels": feeds["labels"][::-1]}
 
 
-def assert_close(found, expected):
+def assert_all_close(found, expected):
     assert found.keys() == expected.keys()
     for name, value in expected.items():
-        np.testing.assert_allclose(found[name], value, 1e-3, 1e-4, err_msg=name, strict=True)
+        assert_close(found[name], value, 1e-3, 1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -121,7 +121,7 @@ def test_training_follows_the_plain_plan_and_leaves_old_results_alone(replays, s
     fast, plain = pr.Workspace(model), pr.Workspace(model, rewrite=False)
     results = [[ws.run(net, feeds, fetch) for ws in (fast, plain)] for feeds in batches()]
     for found, expected in [*results, (values(fast), values(plain))]:
-        assert_close(found, expected)
+        assert_all_close(found, expected)
     assert len(replays) > 8
     assert all(replays)
 
@@ -159,7 +159,7 @@ def test_every_blob_of_a_caffe2_net_stays_fetchable(replays, monkeypatch, seed):
     assert len(replays) > 8
     monkeypatch.setattr(plan, "REWRITES", ())
     for pair in zip(found, history(), strict=True):
-        assert_close(*pair)
+        assert_all_close(*pair)
 
 
 @pytest.mark.parametrize(("name", "bad"), [("ids", WIDTH), ("labels", WIDTH), ("labels", -1)])
@@ -246,3 +246,18 @@ def test_a_table_too_large_for_a_stand_in_is_still_looked_up(monkeypatch):
     monkeypatch.setattr(jit.module("tape").Tape, "new", refuse)
     feeds = {"table": np.float32([[1], [2]]), "ids": np.array([1])}
     assert run_ops([Op("Gather", ("table", "ids"), ("y",), {})], feeds) == 2
+
+
+@pytest.mark.parametrize(("width", "is_compiled"), [(1024, False), (512, True)])
+def test_a_net_of_large_products_spares_the_memory_of_numba(width, is_compiled, monkeypatch):
+    loaded, module = [], jit.module
+    monkeypatch.setattr(jit, "module", lambda name: loaded.append(name) or module(name))
+    team, board = module("team"), module("team").board
+    monkeypatch.setattr(team, "board", lambda: loaded.append("team") or board())
+    model = pr.ModelHelper("wide")
+    x = model.input("x", (None, width))
+    for name in "ab":
+        x = model.net.Relu(layers.fc(model, x, name, width))
+    train = optim.SGD(0.1).minimize(model, model.net.SumElements(x))
+    pr.Workspace(model).run(train, {"x": np.ones((128, width), "f")})
+    assert bool(loaded) == is_compiled

@@ -47,6 +47,12 @@ def assert_same(a, b):
         assert a[name].tobytes() == b[name].tobytes(), name
 
 
+def assert_close(found, expected, *tolerances, err_msg=""):
+    """With the same shape and dtype."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype), err_msg
+    np.testing.assert_allclose(found, expected, *tolerances, err_msg=err_msg)
+
+
 def random_model(seed, dtype="float32", width=4):
     """A random graph with shared weights, in-place operators, views and lookups; and its feeds."""
     rng = np.random.default_rng(seed)
