@@ -7,6 +7,9 @@ import numpy as np
 from paramreg.compiled import exponential
 
 _ZERO, _ONE = np.float32(0), np.float32(1)  # Python's numbers would widen the arithmetic.
+# The fast Gelu is x · sigmoid(_LINEAR · x + _CUBIC · x³). Its slope is constant beyond ±_FLAT.
+_LINEAR = np.float32((8 / np.pi) ** 0.5)
+_CUBIC, _FLAT = np.float32(0.044715) * _LINEAR, np.float32(20)
 
 
 def copy(x: Any, _: Any, __: Any) -> Any:
@@ -51,3 +54,13 @@ def tanh(x: Any, _: Any, __: Any) -> Any:
 
 def tanh_gradient(y: Any, dy: Any, _: Any) -> Any:
     return (_ONE - y * y) * dy
+
+
+def fast_gelu(x: Any, _: Any, __: Any) -> Any:
+    return x / (_ONE + exponential.exp(-x * (_LINEAR + _CUBIC * x * x)))
+
+
+def fast_gelu_gradient(x: Any, dy: Any, _: Any) -> Any:
+    x = _FLAT if x > _FLAT else -_FLAT if x < -_FLAT else x
+    gate = _ONE / (_ONE + exponential.exp(-x * (_LINEAR + _CUBIC * x * x)))
+    return gate * (_ONE + (_ONE - gate) * x * (_LINEAR + np.float32(3) * _CUBIC * x * x)) * dy

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.graph import Array
+from paramreg.graph import Array, TensorType
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.dtypes import KeepsDtype
@@ -36,6 +36,7 @@ class Gelu(Unary):
 
     fast_gelu: bool = False
     variants = ({"fast_gelu": 1},)
+    formula = "fast_gelu"
 
     @staticmethod
     def _fast_gate(x: Array) -> Any:
@@ -44,6 +45,9 @@ class Gelu(Unary):
         inner += _LINEAR
         inner *= x
         return _sigmoid(inner)
+
+    def records(self, *inputs: TensorType) -> bool:
+        return self.fast_gelu
 
     def forward(self, x: Array) -> Any:
         if not self.fast_gelu:

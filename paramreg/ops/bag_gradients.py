@@ -27,7 +27,8 @@ def _spread_type(dy: Tensor, lengths: Tensor, *entries: Tensor) -> Tensor:
 def _repeat(first: int, last: int, bags: Array, ends: Array, rows: Array) -> None:
     for bag in range(first, last):
         source = bags[bag]
-        for row in rows[ends[bag - 1] if bag else 0 : ends[bag]]:
+        for place in range(ends[bag - 1] if bag else 0, ends[bag]):
+            row = rows[place]
             for j in range(len(row)):
                 row[j] = source[j]
 

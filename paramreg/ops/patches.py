@@ -99,8 +99,8 @@ def channel_sums(dy: Array) -> Array:
 @jit.shared
 def _add_up(start: int, stop: int, slabs: Array, sums: Array) -> None:
     for channel in range(start, stop):
-        for slab in slabs:
-            total, row = np.float32(0), slab[channel]
+        for slab in range(len(slabs)):
+            total, row = np.float32(0), slabs[slab, channel]
             for at in range(len(row)):
                 total += row[at]
             sums[channel] += total

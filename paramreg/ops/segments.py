@@ -68,6 +68,10 @@ def _sum_rows(
 ) -> None:
     # Most rows of a sparse gradient occur once, so copying the first saves clearing `sums`.
     for i in range(len(ids)):
+        ahead = ids[min(i + 16, len(ids) - 1)]
+        if first <= ahead < last:
+            for offset in range(0, min(sums.strides[0], 512) + 1, 64):
+                jit.prefetch(sums[ahead].ctypes.data + offset)
         if not first <= ids[i] < last:
             continue
         row, total = rows[chosen[i]], sums[ids[i]]

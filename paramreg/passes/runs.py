@@ -44,7 +44,8 @@ def record_runs(flow: Flow) -> None:
     nodes = []
     for places in _runs(flow.nodes, sizes, recordable):
         run = [flow.nodes[place] for place in places]
-        if recordable[places[0]] and (len(run) >= _LEAST_NODES or sizes[places[0]] > _LARGE):
+        largest = max([sizes[places[0]], *[needed[value] for value in run[0].reads]])
+        if recordable[places[0]] and (len(run) >= _LEAST_NODES or largest > _LARGE):
             written = [value for node in run for value in node.writes]
             writes = [v for v in written if v in roots or readers.get(v, [-1])[-1] > places[-1]]
             reads = dict.fromkeys(value for node in run for value in node.reads)
