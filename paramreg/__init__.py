@@ -1,25 +1,56 @@
 """A Caffe2-style parameter registry in which a tie, once declared, holds everywhere."""
 
-from paramreg import distributed, init, layers, optim, visit
-from paramreg.errors import (
-    FormatError,
-    ParamregError,
-    ShapeError,
-    SharingError,
-    UnusedSharingWarning,
-)
-from paramreg.formats.loading import load_checkpoint
-from paramreg.formats.net_loading import load_nets
-from paramreg.formats.nets import save_nets
-from paramreg.formats.onnx import export_onnx
-from paramreg.formats.saving import save_checkpoint
-from paramreg.formats.yaml import load_yaml
-from paramreg.graph import GradientSlice
-from paramreg.model import BlobReference, ModelHelper, Net, ParameterInfo
-from paramreg.naming import NameScope, ParameterSharing
-from paramreg.ops import Operator, register_op
-from paramreg.params import ParameterTags, ParameterType, Registry
-from paramreg.runtime import Workspace
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from paramreg.graph.collector import collector_paused
+
+with collector_paused():
+    # `distributed` and `formats` register operators, so they cannot wait until they are used.
+    from paramreg import distributed, formats, init, layers, optim  # noqa: F401
+    from paramreg.errors import (
+        FormatError,
+        ParamregError,
+        ShapeError,
+        SharingError,
+        UnusedSharingWarning,
+    )
+    from paramreg.graph import GradientSlice
+    from paramreg.model import BlobReference, ModelHelper, Net, ParameterInfo
+    from paramreg.naming import NameScope, ParameterSharing
+    from paramreg.ops import Operator, register_op
+    from paramreg.params import ParameterTags, ParameterType, Registry
+    from paramreg.runtime import Workspace
+
+if TYPE_CHECKING:
+    from paramreg import visit
+    from paramreg.formats.loading import load_checkpoint
+    from paramreg.formats.net_loading import load_nets
+    from paramreg.formats.nets import save_nets
+    from paramreg.formats.onnx import export_onnx
+    from paramreg.formats.saving import save_checkpoint
+    from paramreg.formats.yaml import load_yaml
+else:
+    # What works on files is imported when it is first used.
+    _LATER = {
+        "export_onnx": "formats.onnx",
+        "load_checkpoint": "formats.loading",
+        "load_nets": "formats.net_loading",
+        "load_yaml": "formats.yaml",
+        "save_checkpoint": "formats.saving",
+        "save_nets": "formats.nets",
+        "visit": "visit",
+    }
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LATER:
+            raise AttributeError(f"module 'paramreg' has no attribute {name!r}")
+        module = importlib.import_module(f"paramreg.{_LATER[name]}")
+        return globals().setdefault(name, getattr(module, name, module))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LATER})
+
 
 __all__ = [
     "BlobReference",

@@ -1,6 +1,5 @@
 """The exception family, and the source locations that messages point to."""
 
-import difflib
 import functools
 import os
 import sys
@@ -108,6 +107,8 @@ def expect(value: object, kinds: Any, rule: str) -> None:
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest names, with a leading space, or nothing."""
+    import difflib
+
     known = list(dict.fromkeys(known))
     lower = name.lower()
     near = [other for other in known if other.lower() == lower]

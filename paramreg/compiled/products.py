@@ -20,6 +20,8 @@ from paramreg.graph import Array
 
 #: The rows of B in a stretch of a panel.
 _DEPTH = 512
+#: A matrix of up to this many elements stays in the cache while panels pass.
+_CACHED = 1 << 16
 _REMEMBERED_BYTES = 1 << 26
 _programs: dict[object, Program] = {}
 _remembered_bytes = 0
@@ -134,7 +136,9 @@ def _coming(a: int, b: int, tables: Any, tile: int, below: int, k: int, followin
 
 
 @machine.helper
-def _sweep(operands: Any, tables: Any, panel: int, bounds: Any, start: int, row_bias: int) -> None:
+def _sweep(
+    operands: Any, tables: Any, panel: int, bounds: Any, start: int, row_bias: int, is_packed: int
+) -> None:
     """Run some rows of A past a packed stretch, adding `start` and `row_bias` unless they are 0."""
     (a, b, c), (rows, depths, _), (top, bottom, j, width, k, depth) = operands, tables, bounds
     is_last = k + depth == depths.shape[1]
@@ -143,8 +147,9 @@ def _sweep(operands: Any, tables: Any, panel: int, bounds: Any, start: int, row_
     for tile in range(count):
         height = (bottom - top) // count + (tile < (bottom - top) % count)
         coming = _coming(a, b, tables, tile, i + height, k, following)
+        is_near = rows.shape[1] * depths.shape[1] <= _CACHED if coming[0] == a else is_packed != 0
         tiles.multiply(
-            height, width, depth,
+            height, width, is_near, depth,
             a, _address(rows[0], i), _address(depths[0], k), panel,
             c, _address(rows[1], i), start if start else panel, width if start else 0,
             row_bias + 4 * i if row_bias else _address(_ZEROS, 0),
@@ -183,4 +188,12 @@ def _multiply(address: int, first_part: int, last_part: int) -> None:
                 start = target if k or adds else column_bias + 4 * j if column_bias else 0
                 bounds = top, bottom, j, end - j, k, len(offsets[0])
                 tables = rows, depths, columns
-                _sweep((own_a, own_b, target), tables, panel, bounds, start, 0 if k else own_bias)
+                _sweep(
+                    (own_a, own_b, target),
+                    tables,
+                    panel,
+                    bounds,
+                    start,
+                    0 if k else own_bias,
+                    is_packed,
+                )

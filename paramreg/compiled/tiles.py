@@ -87,15 +87,20 @@ def transpose(builder: Any, target: Any, source: Any, offsets: Any, last: Any, c
 
 
 @machine.instruction
-def multiply(builder: Any, height: Any, width: Any, *operands: Any) -> None:
+def multiply(builder: Any, height: Any, width: Any, is_near: Any, *operands: Any) -> None:
     """One tile of a product. `_tile` tells the operands; each size gets code of its own."""
     vectors = builder.udiv(_plus(builder, width, LANES - 1), WORD(LANES))
+    # Fetching ahead costs a tenth of the time, so full tiles omit it if what is coming `is_near`.
+    is_full = builder.icmp_signed("==", vectors, WORD(_VECTORS))
+    is_bare = builder.and_(is_full, builder.icmp_signed("!=", is_near, WORD(0)))
+    kind = builder.select(is_bare, WORD(0), vectors)
     end = builder.append_basic_block()
-    choice = builder.switch(builder.add(builder.mul(vectors, WORD(HEIGHT)), height), end)
-    for rows, columns in itertools.product(range(1, HEIGHT + 1), range(1, _VECTORS + 1)):
+    choice = builder.switch(builder.add(builder.mul(kind, WORD(HEIGHT)), height), end)
+    for rows, columns in itertools.product(range(1, HEIGHT + 1), range(_VECTORS + 1)):
         choice.add_case(WORD(columns * HEIGHT + rows), block := builder.append_basic_block())
         builder.position_at_end(block)
-        _tile(builder, rows, columns, width, *operands)
+        coming = operands[-3:] if columns else ()
+        _tile(builder, rows, columns or _VECTORS, width, *operands[:-3], *coming)
         builder.branch(end)
     builder.position_at_end(end)
 
@@ -115,14 +120,13 @@ def _tile(
     start: Any,
     start_width: Any,
     row_bias: Any,
-    coming: Any,
-    coming_lines: Any,
-    coming_depths: Any,
+    *coming: Any,
 ) -> None:
     """C = A · panel + start + row_bias. The plural operands are tables of offsets in bytes.
 
     `start` is C itself or one row for all, and counts as zero from `start_width` on. Meanwhile,
-    `AHEAD` rows of A or columns of B that are `coming` are fetched into the cache.
+    `AHEAD` rows of A or columns of B that are `coming` are fetched into the cache: their matrix,
+    and the tables of those lines and of their depths.
     """
     places = list(map(WORD, range(rows)))
     lines = [at(builder, builder.add(a, _entry(builder, a_rows, i)), ir.IntType(8)) for i in places]
@@ -140,9 +144,9 @@ def _tile(
     offset = _entry(builder, a_depths, k)
     first = builder.gep(at(builder, panel, _VECTOR), [builder.mul(k, WORD(_VECTORS))])
     right = [builder.load(builder.gep(first, [WORD(j)])) for j in range(columns)]
-    line = _entry(builder, coming_lines, builder.and_(k, WORD(AHEAD - 1)))
-    wanted = builder.add(builder.add(coming, line), _entry(builder, coming_depths, k))
-    machine.emit_prefetch(builder, wanted)
+    if coming:
+        line = builder.add(coming[0], _entry(builder, coming[1], builder.and_(k, WORD(AHEAD - 1))))
+        machine.emit_prefetch(builder, builder.add(line, _entry(builder, coming[2], k)))
     sums = []
     for line, bias, row in zip(lines, biases, carried):
         element = builder.bitcast(builder.gep(line, [offset]), FLOAT.as_pointer())

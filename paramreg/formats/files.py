@@ -2,8 +2,7 @@
 
 import mmap
 import os
-import secrets
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -87,7 +86,7 @@ def replacing(path: PathLike, *, shown_as: PathLike | None = None) -> Iterator[B
     its bytes. Missing folders are made.
     """
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.tmp")
+    temporary = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.tmp")
     with writing(shown_as or path):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -96,7 +95,7 @@ def replacing(path: PathLike, *, shown_as: PathLike | None = None) -> Iterator[B
                 file.flush()
                 os.fsync(file.fileno())
             if target.is_file():
-                shutil.copymode(target, temporary)
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
             rename(temporary, target)
         finally:
             with suppress(FileNotFoundError):

@@ -1,6 +1,5 @@
 """The table of parameters, as text and as HTML."""
 
-import html
 from collections.abc import Iterable, Sequence
 
 from paramreg.graph.types import human_bytes
@@ -56,6 +55,7 @@ def as_text(title: str, parameters: Sequence[Parameter]) -> str:
 
 def as_html(title: str, parameters: Sequence[Parameter]) -> str:
     """The table for a notebook."""
+    import html
 
     def line(tag: str, cells: Iterable[str]) -> str:
         opening = f'<{tag} style="text-align:left">'
