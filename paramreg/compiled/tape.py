@@ -95,25 +95,17 @@ class Tape:
         require(tiles.SUIT_PROCESSOR and a.dtype == b.dtype == FLOAT32 and a.size)
         y = self.new((len(a), b.shape[1]))
         bias = None if bias is None else _matrix(bias.reshape(1, -1))
-        operands: list[Any] = [a, b, y, None, bias]
+        c, row_bias, column_bias = y, None, bias
         if len(a) == 1 and b.strides[0] == b.itemsize:  # Spares transposing all of B.
-            operands = [b.T, a.T, y.reshape(-1, 1), bias, None]
-        key = (*[(x.shape, x.strides) for x in operands[:3]], self._place(operands[1]))
-        if key not in self._products:
-            layout, room, is_packed = (
-                lay_out(operands[0], operands[1], operands[2], 0, 1, False),
-                None,
-                False,
-            )
-        else:  # A shared weight is packed for good on its second use.
-            layout, room = self._products[key]
-            is_packed, size = room is not None, products.room_for_panels(layout)
-            room = self.new((size,)) if size and not is_packed else room
+            a, b, c, row_bias, column_bias = b.T, a.T, y.reshape(-1, 1), bias, None
+        key = (a.shape, a.strides, b.shape, b.strides, self._place(b))
+        layout, room = self._products.get(key) or (lay_out(a, b, c, 0, 1, False), None)
+        call = products.call(layout, 0 if row_bias is None else y.size, is_packed=room is not None)
+        if key in self._products and room is None and (size := products.room_for_panels(layout)):
+            room = self.new((size,))  # A shared weight is packed for good on its second use.
         self._products[key] = layout, room
-        call = products.call(layout, 0 if operands[3] is None else y.size, is_packed=is_packed)
-        self._calls.append(
-            (call, [(-1, 0) if x is None else self._place(x) for x in (*operands, room)])
-        )
+        operands = a, b, c, row_bias, column_bias, room
+        self._calls.append((call, [(-1, 0) if x is None else self._place(x) for x in operands]))
         return y
 
     def column_sums(self, x: Array) -> Array:

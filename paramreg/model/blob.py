@@ -51,13 +51,9 @@ class BlobReference(str):
     def _net_with(self, other: object = None) -> "Net":
         """The net to add to. Models share parameters, so an activation's net comes first."""
         ours, theirs = self.net, other.net if isinstance(other, BlobReference) else None
-        if ours is None or theirs is None or ours is theirs:
-            net = ours or theirs
-        else:
-            is_theirs = ours.draft.holds_parameter(self) and not theirs.draft.holds_parameter(
-                str(other)
-            )
-            net = theirs if is_theirs else ours
+        net = ours or theirs
+        if ours and theirs and ours is not theirs and ours.draft.holds_parameter(self):
+            net = ours if theirs.draft.holds_parameter(str(other)) else theirs
         if net is None:
             raise ParamregError(f"{self!r} belongs to no net, so it cannot be computed with.")
         return net

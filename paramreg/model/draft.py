@@ -172,10 +172,8 @@ class Draft:
             for op in draft.ops:
                 used += op.via or op.inputs
                 used += op.outputs
-            local = self.types
-            draft.requested = {
-                n: None for n in filter(self.registry.names.__contains__, used) if n not in local
-            }
+            local, registered = self.types, filter(self.registry.names.__contains__, used)
+            draft.requested = {name: None for name in registered if name not in local}
         return draft
 
     def graph(self) -> Graph:

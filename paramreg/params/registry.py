@@ -62,7 +62,7 @@ class Registry(Mapping[str, Parameter]):
         self.revision = 0
         #: The processes that train it together.
         self.job = Job()
-        #: Every registered name, with its canonical one.
+        #: Internal: every registered name, with its canonical one.
         self.names: dict[str, str] = {}
         self._ids: dict[str, int] = {}
         self._history = History()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from paramreg.graph import Op, TensorType, Versions
 from paramreg.graph.streams import STREAM_ARGUMENT
+from paramreg.graph.types import count
 from paramreg.ops import OPERATORS, Operator
 from paramreg.passes.shapes import infer_op
 
@@ -102,6 +103,11 @@ class Flow:
         self.value_count = writes.stop
         self.types.extend(infer_op(op, tuple([self.types[read] for read in reads])))
         return Node(op, tuple(reads), tuple(writes), origin)
+
+    def size(self, value: int) -> int:
+        """How many elements a value has in the first run, or 0 if that is unknown."""
+        shape = self.types[value].shape
+        return (shape is not None and count(shape)) or 0
 
     def readers(self) -> dict[int, list[int]]:
         """Per value, the places of the nodes that read it, once for each read."""

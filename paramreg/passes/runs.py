@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from paramreg.graph import TensorType
-from paramreg.graph.types import FLOAT32, count
+from paramreg.graph.types import FLOAT32
 from paramreg.ops import Operator, bind, jit
 from paramreg.passes.flow import Flow, Node
 
@@ -14,29 +13,12 @@ _LARGE = 1 << 16
 #: A run's inputs and outputs all exist at once, so it ends after this many elements.
 _MOST_PER_RUN = 1 << 21
 _LEAST_NODES = 3
-#: A matrix of this many elements is beyond the cache, where BLAS does about as well.
-_BULK = 1 << 20
-_PRODUCTS = ("FC", "MatMul", "BatchMatMul", "Conv")
-
-
-def suits_blas(flow: Flow) -> bool:
-    """Whether all of a net's products are of large matrices, so that numba would gain little.
-
-    It takes 120 MiB and a second to load. A net's products all go one way, since the threads of
-    each kind would spin on the cores that the others need.
-    """
-    products = [node for node in flow.nodes if node.op.type.startswith(_PRODUCTS)]
-    return bool(products) and all(
-        not node.op.type.startswith("Conv")
-        and any(_size(flow.types[value]) >= _BULK for value in node.reads)
-        for node in products
-    )
 
 
 def record_runs(flow: Flow) -> None:
     """Make each run of operators that have a `record` method one node, for a tape to replay."""
     readers, roots = flow.readers(), flow.roots()
-    needed = {value: _size(flow.types[value]) for value in (*readers, *roots)}
+    needed = {value: flow.size(value) for value in (*readers, *roots)}
     sizes = [sum([needed.get(value, 0) for value in node.writes]) for node in flow.nodes]
     if sum(sizes) < _LEAST_TOTAL or not jit.available() or flow.suits_blas:
         return
@@ -70,10 +52,6 @@ def _runs(
             start, total = place, 0
         total += sizes[place]
     yield range(start, len(nodes))
-
-
-def _size(kind: TensorType) -> int:
-    return (kind.shape is not None and count(kind.shape)) or 0
 
 
 def _is_recordable(flow: Flow, node: Node) -> bool:

@@ -66,7 +66,7 @@ def encoded_ops(ops: Iterable[Op]) -> Iterator[Any]:
 
 def serialize(net: Any, **options: Any) -> Any:
     """`NetDef.SerializeToString`, with one copy of an init net's values in place of three."""
-    is_init_net = net.op and net.op[0].type.startswith("GivenTensor") and not options
+    is_init_net = net.op and str(net.op[0].type).startswith("GivenTensor") and not options
     if not is_init_net or len(UnknownFieldSet(net)) or not any(map(_is_heavy, net.op)):
         return _serialized(net, **options)
     if not net.IsInitialized():

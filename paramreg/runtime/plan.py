@@ -13,9 +13,9 @@ from paramreg.ops import OPERATORS, bind, jit
 from paramreg.ops.base import in_operator
 from paramreg.ops.context import Context, Environment, Halt
 from paramreg.passes import memory
+from paramreg.passes.blas import suits_blas
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.rewrites import REWRITES
-from paramreg.passes.runs import suits_blas
 from paramreg.runtime.cells import Cell, Store, read_only
 from paramreg.runtime.replay import Replayer
 

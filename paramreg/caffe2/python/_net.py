@@ -161,19 +161,8 @@ class Net(Builder):
             raise Caffe2AssertionError(str(error)) from None
         ops = _remapped(part, remap_funcs, name, given)
         needs = tuple(dict.fromkeys([*given.values(), *read_from_outside(ops)]))
-        net = Net(
-            Body(
-                Graph(
-                    _unique_name(name),
-                    ops,
-                    needs,
-                    tuple(results),
-                    graph.args,
-                    graph.seed,
-                    graph.rest,
-                )
-            )
-        )
+        settings = graph.args, graph.seed, graph.rest
+        net = Net(Body(Graph(_unique_name(name), ops, needs, tuple(results), *settings)))
         return net, net.external_outputs
 
     # Gradients.
