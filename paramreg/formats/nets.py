@@ -108,7 +108,7 @@ def _exported(
     parameters = [p for p in declared if p.name in needed or ParameterTags.COMPUTED in p.tags]
     owners = {p.name for p in parameters}
     saved = [p for p in parameters if p.role is not Role.MASTER or p.owner not in owners]
-    return graph, described, saved
+    return graph, schema.Manifest.FromString(described), saved
 
 
 def _needs_values(registry: Registry, parameter: Parameter, ws: Workspace | None) -> bool:
@@ -147,7 +147,8 @@ def _init_manifest(model: ModelHelper, parameters: list[Parameter]) -> Any:
     """The parameters, with the seed and the initializers that can draw them again."""
     registry = model.registry
     names = [name for p in parameters for name in (p.name, p.master) if name]
-    described = manifest.describe(registry, names, {}, (), model.net.draft.frozen)
+    listed = manifest.describe(registry, names, {}, (), model.net.draft.frozen)
+    described = schema.Manifest.FromString(listed)
     described.seed = registry.seed
     for entry in described.parameters:
         parameter = registry.blobs[entry.name]

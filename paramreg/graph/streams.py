@@ -13,3 +13,8 @@ def stream_key(*parts: int | str) -> int:
     """63 bits that depend on `parts` alone, in every process and on every machine."""
     text = "\0".join(map(str, parts)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
+
+
+def caffe2_seed(key: int) -> int:
+    """The `random_seed` that goes with a stream, so that Caffe2 too initializes repeatably."""
+    return key & 0x7FFFFFFF

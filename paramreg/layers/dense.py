@@ -7,6 +7,7 @@ from paramreg import init
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph.types import FLOAT16, as_shape
 from paramreg.layers.base import XAVIER, Layer
+from paramreg.layers.stamps import stamped
 from paramreg.model import BlobReference, ModelHelper
 from paramreg.params import Initializer, ParameterTags, ParameterType
 
@@ -15,6 +16,7 @@ _SLOPE = init.Constant(0.25)
 _BAG_OPERATORS = {"sum": "SparseLengthsSum", "mean": "SparseLengthsMean"}
 
 
+@stamped
 def fc(
     model: ModelHelper,
     x: str,
@@ -43,6 +45,7 @@ def fc(
         return layer.output("FC", [layer.x, w, b], **({} if axis == 1 else {"axis": axis}))
 
 
+@stamped
 def conv(
     model: ModelHelper,
     x: str,
@@ -72,6 +75,7 @@ def conv(
         return layer.output("Conv", inputs, **args)
 
 
+@stamped
 def conv_transpose(
     model: ModelHelper,
     x: str,
@@ -131,6 +135,7 @@ def _filter(first: int, second: int, args: dict[str, Any], order: str) -> tuple[
     return (first, *kernel, second) if order == "NHWC" else (first, second, *kernel)
 
 
+@stamped
 def embedding(
     model: ModelHelper,
     x: str,
@@ -199,6 +204,7 @@ def _table(
     )
 
 
+@stamped
 def prelu(
     model: ModelHelper,
     x: str,

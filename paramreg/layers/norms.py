@@ -2,6 +2,7 @@
 
 from paramreg.graph import Shape
 from paramreg.layers.base import ONES, ZEROS, Layer
+from paramreg.layers.stamps import stamped
 from paramreg.model import BlobReference, ModelHelper
 from paramreg.params import Initializer, ParameterTags
 
@@ -42,6 +43,7 @@ def batch_norm(
         )
 
 
+@stamped
 def layer_norm(
     model: ModelHelper,
     x: str,
@@ -60,6 +62,7 @@ def layer_norm(
         return layer.output("LayerNorm", inputs, axis=axis, epsilon=epsilon, elementwise_affine=1)
 
 
+@stamped
 def instance_norm(
     model: ModelHelper,
     x: str,
@@ -77,6 +80,7 @@ def instance_norm(
         return layer.output("InstanceNorm", inputs, epsilon=epsilon, order=order)
 
 
+@stamped
 def group_norm(
     model: ModelHelper,
     x: str,

@@ -1,17 +1,39 @@
 """Checking a user's call of an operator, once for each distinct call."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from paramreg.errors import ParamregError
+from paramreg.graph import TensorType
 from paramreg.ops import OPERATORS, Operator, lookup
 from paramreg.ops.base import check_argument_names
 from paramreg.passes.shapes import args_key
 
+T = TypeVar("T")
 _REMEMBERED = 1 << 12
 _checked: dict[object, Operator] = {}
+
+
+class Outcome(NamedTuple):
+    """What came of a call that read only activations, and left it to the net to name new ones."""
+
+    args: Mapping[str, Any]
+    results: tuple[TensorType, ...]
+    #: How many of them the caller got.
+    returned: int
+
+
+#: By operator, arguments and input types.
+outcomes: dict[object, Outcome] = {}
+
+
+def remember(table: dict[object, T], key: object, value: T) -> None:
+    """Add to a table that must not grow without end."""
+    if len(table) >= _REMEMBERED:
+        table.clear()
+    table[key] = value
 
 
 def checked_call(kind: str, args: Mapping[str, Any], n_inputs: int, n_outputs: int) -> Operator:
@@ -33,10 +55,8 @@ def checked_call(kind: str, args: Mapping[str, Any], n_inputs: int, n_outputs: i
             operator = definition(args, n_inputs, n_outputs)
         except ParamregError as error:
             raise type(error)(f"{kind}: {str(error).rstrip('.')}.") from None
-        if len(_checked) >= _REMEMBERED:
-            _checked.clear()
         if key is not None:
-            _checked[key] = operator
+            remember(_checked, key, operator)
     return operator
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from paramreg.errors import ParamregError, ShapeError, UnknownNameError, did_you_mean
 from paramreg.graph import UNKNOWN, Graph, Op, TensorType, Versions, fresh_name
+from paramreg.graph.oplist import OpList
 from paramreg.graph.versions import read_from_outside
 from paramreg.model import manifest
 from paramreg.naming import current_scope
@@ -14,6 +15,7 @@ from paramreg.ops.given import with_exact_values
 from paramreg.params import Parameter, Registry
 from paramreg.passes import partial
 from paramreg.passes.shapes import infer_blobs, infer_op
+from paramreg.proto.convert import graph_to_proto
 
 _NO_BLOBS: dict[str, Parameter] = {}
 
@@ -21,12 +23,11 @@ _NO_BLOBS: dict[str, Parameter] = {}
 class Draft:
     """The inside of a `Net`, for the library's own use. All names here are full names."""
 
-    def __init__(self, name: str, registry: Registry | None) -> None:
+    def __init__(self, name: str, registry: Registry | None, outputs: tuple[str, ...] = ()) -> None:
         self.registry = registry
         #: Everything of the graph but its operators and inputs.
-        self.header = Graph(name)
-        #: The operators as they were added. `graph()` has them as they run.
-        self.ops: list[Op] = []
+        self.header = Graph(name, (), (), outputs)
+        self.added = OpList()
         self.input_types: dict[str, TensorType] = {}
         #: The registered blobs that it uses, under the names that they were requested by.
         self.requested: dict[str, None] = {}
@@ -35,19 +36,23 @@ class Draft:
         #: The draft of the model's own net, which this one is or was derived from.
         self.root = self
         self._types: dict[str, TensorType] = {}
-        self._typed = 0  # How many operators `_types` covers.
+        self._typed = 0  # How many operators `_types` covers, while `types` is to be found anew.
         self._changes_seen = 0 if registry is None else len(registry.changes)
         self._snapshot: tuple[object, Graph] | None = None
         self._versions: Versions | None = None
 
+    @property
+    def ops(self) -> list[Op]:
+        """The operators as they were added. `graph()` has them as they run."""
+        return self.added.read()
+
     @functools.cached_property
     def types(self) -> dict[str, TensorType]:
         """The current type of every input and activation. `extend` leaves it to be found anew."""
-        if self._typed < len(self.ops):
+        if self._typed < self.added.count:
             persistent = self.persistent()
             found = infer_blobs(self.ops[self._typed :], persistent | self._types, strict=False)
             self._types = {name: kind for name, kind in found.items() if name not in persistent}
-            self._typed = len(self.ops)
         return self._types
 
     def type_of(self, blob: str) -> TensorType:
@@ -134,8 +139,7 @@ class Draft:
                     types[name] = result
                 elif name not in op.inputs:
                     self.requested[name] = None
-        self.ops.append(op)
-        self._typed += 1
+        self.added.append(op)
 
     def _check_writes(
         self, op: Op, results: Sequence[TensorType], blobs: dict[str, Parameter]
@@ -151,13 +155,13 @@ class Draft:
 
     def extend(self, ops: Iterable[Op]) -> None:
         """Add operators that the library made or read. Their types are inferred on demand."""
-        self.ops.extend(ops)
-        self._types = self.input_types | self._types
-        vars(self).pop("types", None)
+        if vars(self).pop("types", None) is not None:
+            self._typed = self.added.count
+        self.added.extend(ops)
 
     def truncate(self, length: int) -> None:
         """Drop the operators after the first `length`."""
-        del self.ops[length:]
+        self.added.truncate(length)
         self._types, self._typed, self._snapshot = dict(self.input_types), 0, None
         vars(self).pop("types", None)
 
@@ -165,21 +169,23 @@ class Draft:
         """A draft on the same registry and inputs, with other operators."""
         draft = Draft(name, self.registry)
         draft.header = replace(self.header, name=name, outputs=tuple(outputs))
-        draft.root, draft.input_types = self.root, dict(self.input_types)
+        draft.root = self.root
+        draft.input_types, draft._types = dict(self.input_types), dict(self.input_types)
         draft.extend(ops)
         if self.registry is not None:
             used = [*outputs]
             for op in draft.ops:
                 used += op.via or op.inputs
                 used += op.outputs
-            local, registered = self.types, filter(self.registry.names.__contains__, used)
-            draft.requested = {name: None for name in registered if name not in local}
+            draft.requested = dict.fromkeys(filter(self.registry.names.__contains__, used))
+            for name in draft.requested.keys() & self.types.keys():
+                del draft.requested[name]
         return draft
 
     def graph(self) -> Graph:
         """The net as it runs now. The same object comes back until something changes."""
         self._follow_ties()
-        state = (len(self.ops), len(self.input_types), self.frozen, self.header)
+        state = (self.added.count, len(self.input_types), self.frozen, self.header)
         if self._snapshot is None or self._snapshot[0] != state:
             ops: Sequence[Op] = self.ops
             if self.frozen:
@@ -211,7 +217,7 @@ class Draft:
             self._versions = Versions(ops)
         return self._versions
 
-    def exported(self) -> tuple[Graph, Any]:
+    def exported(self) -> tuple[Graph, bytes | None]:
         """The graph as files hold it, with data inputs listed first, and its `Manifest` or None."""
         graph = self.graph()
         read = read_from_outside(graph.ops, graph.outputs)
@@ -224,6 +230,10 @@ class Draft:
         if self.registry is None:
             return graph, None
         return graph, manifest.describe(self.registry, self.registered(), data, ops, self.frozen)
+
+    def to_proto(self) -> Any:
+        """The `NetDef` of `exported()`."""
+        return graph_to_proto(manifest.attached(*self.exported()))
 
 
 class Transaction:
@@ -238,7 +248,7 @@ class Transaction:
     def __enter__(self) -> Any:
         registry = self._draft.registry
         self._mark = 0 if registry is None else registry.begin()
-        self._length = len(self._draft.ops)
+        self._length = self._draft.added.count
         self._sizes = [*map(len, self._tables)]
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:

@@ -53,6 +53,8 @@ class ModelHelper:
         self.gradients: Mapping[str, Gradient] = {}
         #: Internal: where each full layer name was first used.
         self.layer_sites: dict[str, Site] = {}
+        #: Internal: what `layers.stamps` knows of earlier calls.
+        self.stamps: dict[object, Any] = {}
         self._frozen_for_gradients: set[str] = set()
 
     def input(self, name: str, shape: Any, dtype: Any = "float32") -> BlobReference:

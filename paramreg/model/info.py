@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from paramreg.errors import ParamregError
-from paramreg.graph import DType, GradientSlice, Graph, Shape
+from paramreg.graph import DType, GradientSlice, Shape
 from paramreg.graph.types import FLOAT32, as_dtype
 from paramreg.model.blob import BlobReference
-from paramreg.model.net import Net
+from paramreg.model.init_net import CloneDraft
+from paramreg.model.net import Net, net_of
 from paramreg.params import Parameter, ParameterType
 
 if TYPE_CHECKING:
@@ -108,20 +109,16 @@ class ParameterInfo:
         The value has the very bits that the full init net gives. The blob has a name of its
         own, so running the net leaves the live parameter alone.
         """
-        parameter = self._declaration
-        ops = parameter.init_ops(self._model.registry.seed)
-        if not ops:
+        parameter, registry = self._declaration, self._model.registry
+        name = f"param_{registry.id_of(parameter.name)}_{parameter.name}_init"
+        draft = CloneDraft(name, parameter, registry.seed)
+        if not draft.added.count:
             raise ParamregError(
                 f"{parameter.name!r} is External: its value comes from outside, so it has no "
                 "init net to clone."
             )
-        name = f"param_{self.param_id}_{parameter.name}_init"
-        names = {blob: f"{name}/{blob}" for op in ops for blob in op.outputs}
-        ops, blob = [op.renamed(names) for op in ops], names[parameter.name]
-        net = Net(name)
-        net.draft.header = Graph(name, outputs=(blob,))
-        net.draft.extend(ops)
-        return net, BlobReference(blob, net)
+        net = net_of(draft)
+        return net, BlobReference(draft.header.outputs[0], net)
 
     def __repr__(self) -> str:
         parameter = self._declaration

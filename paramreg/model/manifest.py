@@ -1,6 +1,7 @@
 """The `Manifest` message, in which the registry travels with a net."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -30,17 +31,17 @@ def describe(
     inputs: Mapping[str, TensorType],
     ops: Sequence[Op],
     frozen: Collection[str] = (),
-) -> Any:
-    """The manifest of a net that uses the registered blobs `names`."""
+) -> bytes:
+    """The serialized manifest of a net that uses the registered blobs `names`."""
     frozen, blobs = set(map(registry.canonical, frozen)), registry.blobs
     # Most entries differ from an earlier one only in their names.
     known: dict[object, str] = {}
-    pieces = []
+    pieces = [wire.encoded(schema.Manifest(version=VERSION))]
     for name in names:
         p = blobs[name]
         key = (p.shape, p.dtype, p.is_opaque, p.tags, p.param_type, p.role, name in frozen)
         text = known.get(key) or known.setdefault(key, _unnamed(p, name in frozen))
-        text += _NAME.text(name)
+        text = _NAME.text(name) + text
         if p.aliases:
             text += "".join(map(_ALIASES.text, p.aliases))
         if p.only_aliased:
@@ -61,9 +62,12 @@ def describe(
                     pieces.append(
                         _USES.nested(place + _INPUT.integer(position) + _ALIAS.text(asked))
                     )
-    message = schema.Manifest(version=VERSION)
-    wire.merge(message, pieces)
-    return message
+    return wire.joined(pieces)
+
+
+def attached(graph: Graph, described: bytes | None) -> Graph:
+    """A net with its serialized manifest, if it has one."""
+    return graph if described is None else replace(graph, args={**graph.args, ARGUMENT: described})
 
 
 def _unnamed(parameter: Parameter, is_frozen: bool) -> str:

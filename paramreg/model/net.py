@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,15 @@ from paramreg.graph.types import FLOAT32, as_dtype, as_shape, convert
 from paramreg.graph.versions import read_from_outside
 from paramreg.model import manifest
 from paramreg.model.blob import BlobReference, as_names, full_name, name_in
-from paramreg.model.calls import checked_call
+from paramreg.model.calls import Outcome, checked_call, outcomes, remember
 from paramreg.model.draft import Draft
 from paramreg.naming import current_scope
 from paramreg.ops import OPERATORS, lookup
 from paramreg.ops.given import given_ops
 from paramreg.passes import partial
+from paramreg.passes.shapes import args_key
 from paramreg.proto import schema
-from paramreg.proto.convert import graph_from_proto, graph_to_proto
+from paramreg.proto.convert import graph_from_proto
 
 Blobs = str | Iterable[str]
 _LISTS = (list, tuple)
@@ -90,37 +91,61 @@ class Net:
             inputs, outputs = args.pop("inputs", inputs), args.pop("outputs", outputs)
         draft = self.draft
         types = draft.types
-        asked, sources = [], []
+        asked, given = [], []
         for blob in inputs if isinstance(inputs, _LISTS) else (inputs,):
             is_own = type(blob) is BlobReference and blob.net is self
             asked.append(name := blob.asked if is_own else name_in(self, blob))
-            sources.append(name if name in types else draft.outside(name))
-        if outputs is None or isinstance(outputs, int):
-            operator = checked_call(kind, args, len(asked), outputs or 0)
-            targets: list[Any] = [None] * operator.n_outputs
-        else:
-            targets = []
-            for blob in outputs if isinstance(outputs, _LISTS) else (outputs,):
-                name = full_name(blob)
-                targets.append(name if name in types else draft.canonical(name))
-            operator = checked_call(kind, args, len(asked), len(targets))
+            given.append(types.get(name))
+        key: object = (OPERATORS.get(kind), args_key(args) if args else (), *given)
+        try:
+            earlier = outcomes.get(key) if outputs is None else None
+        except TypeError:  # An argument is a list or an array.
+            earlier = key = None
 
-        count = len(targets)
-        written: list[Any] = (
-            targets if operator.is_complete else operator.complete_outputs(sources, targets)
-        )
-        while None in written:
-            position = written.index(None)
-            written[position] = self._fresh(kind, position)
-        via = () if sources == asked else tuple(asked)
-        reads, writes, site = tuple(sources), tuple(written), call_site()
-        draft.append(op_of((kind, reads, writes, operator.args, site, False, None, b"", via)))
+        if earlier is None:
+            op, count = self._checked(kind, asked, outputs, args)
+            written: Sequence[str] = op.outputs
+            is_local = asked and None not in given and not any(map(types.get, written))
+            draft.append(op)
+            if key and outputs is None and is_local:
+                results = tuple(map(types.__getitem__, written))
+                remember(outcomes, key, Outcome(op.args, results, count))
+        else:  # A loop's calls differ only in their names, so they need no more checks.
+            shared, results, count = earlier
+            written = ()
+            for result in results:
+                types[name := self._fresh(kind, len(written))] = result
+                written += (name,)
+            fields = kind, tuple(asked), written, shared, call_site(), False, None, b"", ()
+            draft.added.append(fields)
         if count == 1:
             return BlobReference(written[0], self)
         return tuple(map(BlobReference, written[:count], itertools.repeat(self)))
 
+    def _checked(
+        self, kind: str, asked: list[str], outputs: Blobs | int | None, args: Mapping[str, Any]
+    ) -> tuple[Op, int]:
+        """The operator of a call, on canonical names, and how many outputs the caller gets."""
+        draft = self.draft
+        types = draft.types
+        sources = [name if name in types else draft.outside(name) for name in asked]
+        if outputs is None or isinstance(outputs, int):
+            operator = checked_call(kind, args, len(asked), outputs or 0)
+            targets: list[Any] = [None] * operator.n_outputs
+        else:
+            names = map(full_name, outputs if isinstance(outputs, _LISTS) else (outputs,))
+            targets = [name if name in types else draft.canonical(name) for name in names]
+            operator = checked_call(kind, args, len(asked), len(targets))
+
+        listed = targets if operator.is_complete else operator.complete_outputs(sources, targets)
+        written = [name or self._fresh(kind, position) for position, name in enumerate(listed)]
+        via = () if sources == asked else tuple(asked)
+        reads, writes, site = tuple(sources), tuple(written), call_site()
+        op = op_of((kind, reads, writes, operator.args, site, False, None, b"", via))
+        return op, len(targets)
+
     def _fresh(self, kind: str, position: int) -> str:
-        base = f"{current_scope()}{kind}_{len(self.draft.ops)}"
+        base = f"{current_scope()}{kind}_{self.draft.added.count}"
         return self.draft.unused_name(f"{base}_{position}" if position else base)
 
     def input(self, name: str, shape: Any, dtype: Any = "float32") -> BlobReference:
@@ -181,11 +206,7 @@ class Net:
     def to_proto(self) -> Any:
         """The net as a Caffe2 `NetDef`. Its parameters' tags and ties travel in an argument."""
         with collector_paused():
-            graph, described = self.draft.exported()
-            if described is not None:
-                args = {**graph.args, manifest.ARGUMENT: described.SerializeToString()}
-                graph = replace(graph, args=args)
-            return graph_to_proto(graph)
+            return self.draft.to_proto()
 
     @staticmethod
     def from_proto(proto: Any) -> "Net":

@@ -1,6 +1,7 @@
 """How repeated requests for one parameter combine, and how their conflicts are told."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from paramreg.errors import SharingError
 from paramreg.graph import DType, Shape
@@ -12,6 +13,14 @@ _XAVIER = Initializer("XavierFill")
 _ZEROS = Initializer("ConstantFill")
 _LATER_FIELDS = tuple(Parameter._field_defaults[field] for field in Parameter._fields[7:])
 _NOT_WEIGHTS = frozenset({ParameterTags.BIAS, ParameterTags.COMPUTED})
+
+
+class Precedent(NamedTuple):
+    """A request that was granted, for others that differ only in their names."""
+
+    request: Request
+    #: The fields of the `Parameter` that each would create, after its name.
+    fields: tuple[Any, ...]
 
 
 def first_declaration(name: str, request: Request) -> Parameter:

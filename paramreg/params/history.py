@@ -2,40 +2,34 @@
 
 from typing import Any
 
-from paramreg.params import agreement
+from paramreg.naming import Step
 from paramreg.params.parameter import Parameter, Request, Role
 
 
 class History:
-    """Requests by canonical name.
-
-    A loop of layers makes many first requests that differ only in their names. Those share one
-    precedent, which spares checking each, and leaves the garbage collector half as much to walk.
-    """
+    """Requests by canonical name."""
 
     def __init__(self) -> None:
-        self._requests: dict[str, list[Request] | Request] = {}
-        self._precedents: dict[object, tuple[Request, tuple[Any, ...]]] = {}
+        self._requests: dict[str, list[Request]] = {}
+        #: The arguments of each call of `repeat`. Most are never asked for, so they wait here.
+        self._repeats: list[Any] = []
 
     def of(self, name: str) -> list[Request]:
         """A parameter's requests in order, as a list that the caller may change."""
-        requests = self._requests.get(name)
-        if not isinstance(requests, list):
-            requests = self._requests[name] = [requests._replace(name=name)] if requests else []
-        return requests
+        if self._repeats:
+            waiting, self._repeats = [iter(self._repeats)] * 4, []
+            for canonical, asked, steps, like in zip(*waiting):
+                self.of(canonical).append(Request(asked, steps, *like[2:]))
+        return self._requests.setdefault(name, [])
 
-    def begin(self, name: str, request: Request) -> Parameter:
-        """Note a parameter's first request, and give its declaration."""
-        key = (request.site, request.tags, request.shape)
-        precedent, fields = self._precedents.get(key, (None, ()))
-        if precedent and not request.steps and agreement.repeats(request, precedent):
-            self._requests[name] = precedent
-            return tuple.__new__(Parameter, (name, *fields))
-        parameter = agreement.first_declaration(name, request)
-        if not request.steps:
-            self._precedents[key] = request, parameter[1:]
-        self._requests[name] = [request]
-        return parameter
+    def first(self, name: str) -> Request | None:
+        """The request that created a parameter, if one did."""
+        requests = self._requests.get(name) or self.of(name)
+        return requests[0] if requests else None
+
+    def repeat(self, name: str, asked: str, steps: tuple[Step, ...], like: Request) -> None:
+        """Note a request for `name` that differs from `like` only in how it got there."""
+        self._repeats += name, asked, steps, like
 
     def explain(self, parameter: Parameter) -> str:
         """A parameter, and each request for it with its source line and its rules."""

@@ -2,25 +2,28 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from paramreg.errors import ParamregError, ShapeError, expect
 from paramreg.graph import DType, Op, Shape, TensorType
 from paramreg.graph.nodes import op_of
-from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, stream_key
+from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, caffe2_seed, stream_key
 from paramreg.graph.types import FLOAT16, FLOAT32
-from paramreg.ops import OPERATORS, bind, lookup
+from paramreg.ops import OPERATORS, Operator, bind, lookup
 from paramreg.ops.base import check_argument_names
 from paramreg.ops.given import conversion
 from paramreg.passes.shapes import infer_blobs
+from paramreg.proto.convert import FillEncoder
 
 #: The blob that a recipe makes. Its other blobs have numbers for names.
 RESULT = "value"
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True)
+class Recipe:
     """An initializer's operators for one shape, and the dtype that they give."""
 
     ops: tuple[Op, ...]
@@ -36,6 +39,18 @@ class Recipe(NamedTuple):
             ops.append(with_stream(op, seed, stream_name, len(ops)))
         return ops
 
+    def encoded(self, name: str, seed: int, stream_name: str) -> str | None:
+        """What `expand` gives as fields of a `NetDef`, in a third of the time, if it is one fill."""
+        encoder, is_random = self._fill
+        key = stream_key(seed, stream_name, 0) if is_random else None
+        return encoder and encoder.encoded(name, key)
+
+    @functools.cached_property
+    def _fill(self) -> tuple[FillEncoder | None, bool]:
+        if len(self.ops) != 1 or {"values", STREAM_ARGUMENT} & self.ops[0].args.keys():
+            return None, False
+        return FillEncoder.of(self.ops[0]), OPERATORS.get(self.ops[0].type, Operator).is_random
+
 
 def _locals(name: str, blobs: Sequence[str]) -> tuple[str, ...]:
     return tuple([name if blob == RESULT else f"{name}:init{blob}" for blob in blobs])
@@ -48,7 +63,7 @@ def with_stream(op: Op, seed: int, name: str, index: int) -> Op:
         return op
     key = stream_key(seed, name, index)
     args = {**op.args, STREAM_ARGUMENT: (STREAM_VERSION, key)}
-    return op_of((*op[:3], args, op.site, False, key & 0x7FFFFFFF, op.rest, ()))
+    return op_of((*op[:3], args, op.site, False, caffe2_seed(key), op.rest, ()))
 
 
 class Initializer:

@@ -11,7 +11,7 @@ from paramreg.graph import UNKNOWN, DType, Op, Shape, TensorType
 from paramreg.graph.types import is_float
 from paramreg.naming import Step
 from paramreg.params.aliases import Aliases
-from paramreg.params.initializer import Initializer
+from paramreg.params.initializer import Initializer, Recipe
 
 
 class ParameterTags:
@@ -152,8 +152,11 @@ class Parameter(NamedTuple):
         computed = ParameterTags.COMPUTED in self.tags
         return self.role is Role.PARAMETER and not computed and is_float(self.dtype)
 
+    def recipe(self, initializer: Initializer | None = None) -> Recipe:
+        """How its first value is made, by its own initializer or by another."""
+        shape = self.shape if None not in self.shape else tuple(dim or 0 for dim in self.shape)
+        return (initializer or self.initializer).recipe(shape, self.dtype)
+
     def init_ops(self, seed: int, initializer: Initializer | None = None) -> list[Op]:
         """The operators that make its first value; none if it is External."""
-        shape = self.shape if None not in self.shape else tuple(dim or 0 for dim in self.shape)
-        recipe = (initializer or self.initializer).recipe(shape, self.dtype)
-        return recipe.expand(self.name, seed, self.stream_name or self.name)
+        return self.recipe(initializer).expand(self.name, seed, self.stream_name or self.name)

@@ -2,13 +2,15 @@
 
 import operator
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paramreg.errors import ParamregError, SharingError, Site, UnknownNameError, did_you_mean
 from paramreg.graph import fresh_name
 from paramreg.graph.types import FLOAT32
+from paramreg.naming import resolve
 from paramreg.params import agreement
+from paramreg.params.agreement import Precedent
 from paramreg.params.history import History
 from paramreg.params.job import Job
 from paramreg.params.parameter import Parameter, Request, Role
@@ -111,7 +113,7 @@ class Registry(Mapping[str, Parameter]):
 
     def id_of(self, name: str) -> int:
         """Internal: a parameter's number, in order of creation."""
-        return self._ids[self[name].name]
+        return self._ids[self.names[name]]
 
     def state(self, name: str) -> list[Parameter]:
         """The optimizer state and accumulators that are registered under a parameter."""
@@ -136,7 +138,8 @@ class Registry(Mapping[str, Parameter]):
                 if reuse:
                     hint = did_you_mean(name, self.names)
                     raise SharingError(f"reuse=True, but there is no parameter {name!r}.{hint}")
-                parameter, earlier = self._history.begin(name, request), 0
+                parameter, earlier = agreement.first_declaration(name, request), 0
+                self._history.of(name)[:] = [request]
             else:
                 earlier = len(history := self._history.of(name))
                 parameter = self._joined(existing, history, request, reuse)
@@ -148,6 +151,49 @@ class Registry(Mapping[str, Parameter]):
                 if parameter.master or parameter.initializer.master
                 else parameter
             )
+
+    def precedent(self, asked: str) -> Precedent | None:
+        """Internal: the request that was just made for a name, if `repeat` can follow it."""
+        parameter = self.blobs.get(self.canonical(asked))
+        if parameter is None or parameter.master:
+            return None
+        request = self._history.of(parameter.name)[-1]
+        like = agreement.first_declaration(request.name, request)
+        is_plain = request.name == asked and not like.initializer.master
+        return Precedent(request, like[1:]) if is_plain and like.type == parameter.type else None
+
+    def repeat(
+        self, asked: Sequence[str], precedents: Sequence[Precedent], taken: Container[str]
+    ) -> list[str] | None:
+        """Internal: `request` for new names, under the current rules. Gives the canonical ones.
+
+        Each name must make a parameter, or in one step an alias of one that was requested alike,
+        and none may be `taken`. Otherwise this changes nothing and gives None.
+        """
+        names, blobs, history = self.names, self.blobs, self._history
+        with self.lock:
+            routes, found = [], []
+            for name, precedent in zip(asked, precedents):
+                if name in names or name in taken:
+                    return None
+                if steps := resolve(name):
+                    name = steps[-1].result
+                    first = name in blobs and history.first(name)
+                    if not (first and agreement.repeats(precedent.request, first)):
+                        return None
+                    if len(steps) > 1 or name in taken or blobs[name].master:
+                        return None
+                routes.append(steps)
+                found.append(name)
+            for alias, name, steps, (request, fields) in zip(asked, found, routes, precedents):
+                earlier = len(history.of(name)) if self._open_transactions else 0
+                if steps:
+                    self._store(blobs[name].with_alias(alias), blobs[name], earlier)
+                    names[alias] = name
+                else:
+                    self._store(tuple.__new__(Parameter, (name, *fields)), None, earlier)
+                history.repeat(name, alias, steps, request)
+            return found
 
     def _joined(
         self, existing: Parameter, history: list[Request], request: Request, reuse: bool | None
@@ -193,8 +239,9 @@ class Registry(Mapping[str, Parameter]):
                 master = parameter.master or fresh_name(f"{name}_fp32", self.names)
                 parameter = parameter._replace(master=master)
             before = self.blobs.get(name)
-            self._store(parameter, before, len(history := self._history.of(name)))
-            history += requests
+            self._store(parameter, before, len(self._history.of(name)) if before else 0)
+            for request in requests:
+                self._history.of(name).append(request)
             for known in (name, *parameter.aliases[len(before.aliases) if before else 0 :]):
                 self.names[known] = name
             if inner is not None:

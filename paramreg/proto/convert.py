@@ -10,6 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Array, Graph, Op, RawArgument
 from paramreg.graph.nodes import NO_ARGS
+from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, caffe2_seed
 from paramreg.graph.types import byte_string
 from paramreg.proto import schema, wire
 
@@ -24,6 +25,8 @@ _ARGUMENT, _DEVICE = wire.fields(schema.OperatorDef, "arg device_option")
 _NAME, _INTS, _FLOATS = wire.fields(schema.Argument, "name ints floats")
 _SEED = wire.Field(schema.message_class("caffe2.DeviceOption"), "random_seed")
 _IS_GRADIENT = wire.encoded(schema.OperatorDef(is_gradient_op=True))
+_OPS = wire.Field(schema.NetDef, "op")
+_STREAM = _NAME.text(STREAM_ARGUMENT) + _INTS.integer(STREAM_VERSION)
 
 
 def graph_to_proto(graph: Graph, net: Any = None) -> Any:
@@ -32,7 +35,8 @@ def graph_to_proto(graph: Graph, net: Any = None) -> Any:
     if graph.rest:
         net.MergeFromString(graph.rest)
     net.name = graph.name
-    append_ops(net, graph.ops)
+    if graph.ops:
+        append_ops(net, graph.ops)
     if graph.seed is not None:
         net.device_option.random_seed = graph.seed
     for name, value in graph.args.items():
@@ -77,6 +81,30 @@ def append_ops(message: Any, ops: Iterable[Op], field: str = "op") -> None:
         added = getattr(message, field)[place - len(ops)]
         for name, value in args.items():
             write_argument(added.arg.add(), name, value)
+
+
+class FillEncoder:
+    """Encodes a fill that has plain arguments again and again, for `NetDef.op`."""
+
+    def __init__(self, common: str) -> None:
+        self._common = common
+
+    @classmethod
+    def of(cls, op: Op) -> "FillEncoder | None":
+        """The encoder for an operator, if it has no inputs, one output and no seed."""
+        arguments = _plain_arguments(op.args, {})
+        if arguments is None or op.inputs or len(op.outputs) != 1 or op.seed is not None:
+            return None
+        return cls(_without_arguments(op.type, False, op.rest) + arguments)
+
+    def encoded(self, output: str, stream: int | None) -> str:
+        """The fill of another blob, from the stream of this key if it is random."""
+        text = _OUTPUT.text(output) + self._common
+        if stream is not None:
+            argument = _STREAM + _INTS.integer(stream)
+            option = _SEED.integer(caffe2_seed(stream))
+            text += f"{_ARGUMENT[len(argument)]}{argument}{_DEVICE[len(option)]}{option}"
+        return _OPS[len(text)] + text
 
 
 @functools.lru_cache(1 << 10)

@@ -56,9 +56,14 @@ def encoded(message: Any) -> str:
     return str(message.SerializePartialToString(), "latin-1")
 
 
+def joined(pieces: Iterable[str]) -> bytes:
+    """The serialized message that has these fields."""
+    return "".join(pieces).encode("latin-1")
+
+
 def merge(message: Any, pieces: Iterable[str]) -> None:
     """Add fields to a message."""
-    message.MergeFromString("".join(pieces).encode("latin-1"))
+    message.MergeFromString(joined(pieces))
 
 
 def spans(data: Any, first: int, last: int) -> Iterator[tuple[int, int, int | None, int]]:

@@ -112,7 +112,7 @@ class _Builder:
                     self._layer(step, fields)
                 else:
                     self._operator(step, fields)
-            steps.require_room(step.node, len(self.net.draft.ops), self.limits)
+            steps.require_room(step.node, self.net.draft.added.count, self.limits)
 
     def declare_all(self, kind: str, node: Node | None) -> None:
         """The model's `inputs` or `params`. A lone input is what the first step reads."""
@@ -183,7 +183,7 @@ class _Builder:
         time = x.shape[1] if x.shape and len(x.shape) == 3 else 0
         cells = (time or 0) * args.get("num_layers", 1) * (1 + args.get("bidirectional", False))
         size = steps.LAYER_SIZES.get(f"{args.get('cell', 'lstm')}_cell", 1)
-        steps.require_room(node, len(self.net.draft.ops) + cells * size, self.limits)
+        steps.require_room(node, self.net.draft.added.count + cells * size, self.limits)
 
     def _label_results(self, node: Node | None) -> None:
         names, results = values.texts(node) if node else [], self.blobs.previous
