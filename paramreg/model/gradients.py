@@ -127,7 +127,7 @@ def differentiate(
         losses,
         wrt,
         {**(known if is_known else net.draft.input_types), **persistent},
-        infer=not is_known,
+        is_fully_typed=is_known,
         dense={*dense, *(name for name, kind in declared.items() if kind is ParameterType.DENSE)},
         sparse={name for name, kind in declared.items() if kind is ParameterType.SPARSE},
         reserved=[name for parameter in registry.blobs.values() for name in parameter.names],

@@ -1,5 +1,8 @@
 """The `Manifest` message, in which the registry travels with a net."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,6 +26,8 @@ _PARAMETERS, _INPUTS, _USES = wire.fields(schema.Manifest, "parameters inputs al
 _NAME, _ALIASES, _ONLY_ALIASED, _OWNER = wire.fields(_Parameter, "name aliases only_aliased owner")
 _OP, _INPUT, _ALIAS = wire.fields(_Use, "op input alias")
 _INPUT_NAME = wire.Field(_Input, "name")
+_VIA = operator.attrgetter("via")
+_at_input = functools.lru_cache(64)(_INPUT.integer)
 
 
 def describe(
@@ -54,14 +59,12 @@ def describe(
             _write_type((entry := _Input()).type, declared)
             known[declared] = wire.encoded(entry)
         pieces.append(_INPUTS.nested(_INPUT_NAME.text(name) + known[declared]))
-    for index, op in enumerate(ops):
-        if op.via:
-            place = _OP.integer(index)
-            for position, asked in enumerate(op.via):
-                if asked != op.inputs[position]:
-                    pieces.append(
-                        _USES.nested(place + _INPUT.integer(position) + _ALIAS.text(asked))
-                    )
+    for index, op in itertools.compress(enumerate(ops), map(_VIA, ops)):
+        place, sources = _OP.integer(index), op.inputs
+        for position, asked in enumerate(op.via):
+            if asked != sources[position]:
+                text = place + _at_input(position) + _ALIAS.text(asked)
+                pieces.append(_USES[len(text)] + text)
     return wire.joined(pieces)
 
 

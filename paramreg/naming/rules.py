@@ -35,7 +35,10 @@ class Rule:
         segments, patterns = path[len(self.scope) :].split("/"), self.source.split("/")
         if is_parameter and segments[-1] != patterns[-1]:
             return False
-        return all(a == b or fnmatchcase(a, b) for a, b in zip(segments, patterns))
+        for segment, pattern in zip(segments, patterns):  # noqa: SIM110 (it is twice as quick)
+            if segment != pattern and not fnmatchcase(segment, pattern):
+                return False
+        return True
 
 
 class Step(NamedTuple):
@@ -59,7 +62,6 @@ class RuleSet:
         self.depths = {(scope + rule.source).rstrip("/").count("/") for rule in self.rules}
         self._exact = {(scope + rule.source).rstrip("/"): rule for rule in self.rules}
         self._patterns: dict[int, list[Rule]] = {}  # By their depth.
-        self._globbed: dict[tuple[str, bool], list[Rule]] = {}
         for rule in self.rules:
             if not _GLOB_MARKS.isdisjoint(rule.source):
                 self._patterns.setdefault((scope + rule.source).count("/"), []).append(rule)
@@ -69,12 +71,9 @@ class RuleSet:
     def matching(self, path: str, is_parameter: bool) -> list[Rule]:
         """The rules whose source is `path`, exact ones first."""
         found = [self._exact[path]] if path in self._exact else []
-        patterns = self._patterns.get(path.count("/"))
-        if patterns:
-            key = (path, is_parameter)  # Every parameter of a scope asks for that scope again.
-            if key not in self._globbed:
-                self._globbed[key] = [rule for rule in patterns if rule.globs(*key)]
-            found += self._globbed[key]
+        for rule in self._patterns.get(path.count("/"), ()):
+            if rule.globs(path, is_parameter):
+                found.append(rule)
         return found
 
     def complaints(self) -> Iterator[str]:
@@ -126,26 +125,33 @@ class Resolver:
     def follow(self, name: str) -> tuple[Step, ...]:
         """Apply rules until `name` is stable."""
         cut = name.rfind("/") + 1
-        scope = name[:cut]
-        if scope not in self._by_scope:
-            self._by_scope[scope] = self._common_steps(scope)
-        common = self._by_scope[scope]
+        common = self._common_steps(name[:cut])
         if common is None:
             return self.step_by_step(name)
-        steps: tuple[Step, ...] = ()
-        for rule, result in common:
-            steps += (tuple.__new__(Step, (rule, result + name[cut:])),)
-        return steps
+        return tuple([Step(rule, scope + name[cut:]) for rule, scope in common])
 
-    def _common_steps(self, scope: str) -> tuple[Step, ...] | None:
-        steps: list[Step] = []
-        while scope.count("/") not in self._depths and len(steps) < _MOST_REPEATS:
-            step = _step(scope + ANY_PARAMETER, self.sets, True)
-            if step is None:
-                return tuple(steps)
-            scope = step.result.removesuffix(ANY_PARAMETER)
-            steps.append(Step(step.rule, scope))
-        return None
+    def shortcut(self, name: str) -> str | None:
+        """Where `follow` ends for a requested name, if it takes one step at the most."""
+        for rules in self.sets:
+            rules.seen.append(name)
+        scope, slash, own = name.rpartition("/")
+        steps = self._by_scope.get(scope := scope + slash) or self._common_steps(scope)
+        if steps is None:
+            steps, own = self.step_by_step(name), ""
+        return name if not steps else steps[0].result + own if len(steps) == 1 else None
+
+    def _common_steps(self, scope: str, hops: int = 0) -> tuple[Step, ...] | None:
+        if scope in self._by_scope:
+            return self._by_scope[scope]
+        steps: tuple[Step, ...] | None = None
+        if scope.count("/") not in self._depths and hops < _MOST_REPEATS:
+            steps = ()
+            if step := _step(scope + ANY_PARAMETER, self.sets, True):
+                target = step.result.removesuffix(ANY_PARAMETER)
+                later = self._common_steps(target, hops + 1)
+                steps = None if later is None else (Step(step.rule, target), *later)
+        self._by_scope[scope] = steps
+        return steps
 
     def step_by_step(self, name: str, *, mark: bool = True) -> tuple[Step, ...]:
         """`follow`, for this name alone. With `mark`, the rules that match count as used."""

@@ -18,6 +18,11 @@ def current_scope() -> str:
     return _frame.get()[0]
 
 
+def current_resolver() -> Resolver | None:
+    """What applies the rules that are in force, if there are any."""
+    return _frame.get()[1]
+
+
 def resolve(name: str) -> tuple[Step, ...]:
     """The steps by which the current rules redirect a full parameter name."""
     resolver = _frame.get()[1]

@@ -24,7 +24,7 @@ Reader: TypeAlias = Callable[[Any], Any]
 def dtype_code(value: Any) -> int | str:
     """How a net stores this dtype."""
     dtype = as_dtype(value)
-    return CAFFE2_CODES.get(dtype, dtype.name)
+    return CAFFE2_CODES.get(dtype) or dtype.name
 
 
 def _int(value: Any) -> int:

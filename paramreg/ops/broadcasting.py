@@ -1,6 +1,7 @@
 """Caffe2's two ways to align operands: numpy's, and the legacy one under `broadcast=1`."""
 
 import math
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -70,6 +71,13 @@ class Aligned(Operator):
         return a
 
 
+@functools.lru_cache(1 << 10)
+def _covers(own: Shape | None, other: Shape | None) -> bool:
+    if own is None or other is None or len(own) < len(other):
+        return False
+    return all(y == 1 or x not in (1, None) for x, y in zip(own[::-1], other[::-1]))
+
+
 class Binary(Aligned):
     """An operator on pairs of elements."""
 
@@ -86,12 +94,9 @@ class Binary(Aligned):
 
     def is_full(self, g: Backward, side: int) -> bool:
         """Whether the input at `side` is sure to have the shape of the result."""
-        own, other = (g.type_of(g.inputs[i]).shape for i in (side, 1 - side))
         if self.broadcast:
             return side == 0
-        if own is None or other is None or len(own) < len(other):
-            return False
-        return all(y == 1 or x not in (1, None) for x, y in zip(own[::-1], other[::-1]))
+        return _covers(g.type_of(g.inputs[side]).shape, g.type_of(g.inputs[1 - side]).shape)
 
     def alignment(self, side: int = 1) -> dict[str, Any]:
         """The arguments that align the input at `side` with something shaped as the result."""

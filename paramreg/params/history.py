@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paramreg.naming import Step
+from paramreg.naming import Resolver
 from paramreg.params.parameter import Parameter, Request, Role
 
 
@@ -18,7 +18,8 @@ class History:
         """A parameter's requests in order, as a list that the caller may change."""
         if self._repeats:
             waiting, self._repeats = [iter(self._repeats)] * 4, []
-            for canonical, asked, steps, like in zip(*waiting):
+            for canonical, asked, resolver, like in zip(*waiting):
+                steps = resolver.follow(asked) if resolver else ()
                 self.of(canonical).append(Request(asked, steps, *like[2:]))
         return self._requests.setdefault(name, [])
 
@@ -27,9 +28,9 @@ class History:
         requests = self._requests.get(name) or self.of(name)
         return requests[0] if requests else None
 
-    def repeat(self, name: str, asked: str, steps: tuple[Step, ...], like: Request) -> None:
-        """Note a request for `name` that differs from `like` only in how it got there."""
-        self._repeats += name, asked, steps, like
+    def repeat(self, name: str, asked: str, resolver: Resolver | None, like: Request) -> None:
+        """Note a request for `name` that differs from `like` only in its name and its rules."""
+        self._repeats += name, asked, resolver, like
 
     def explain(self, parameter: Parameter) -> str:
         """A parameter, and each request for it with its source line and its rules."""

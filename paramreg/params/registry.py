@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from paramreg.errors import ParamregError, SharingError, Site, UnknownNameError, did_you_mean
 from paramreg.graph import fresh_name
 from paramreg.graph.types import FLOAT32
-from paramreg.naming import resolve
+from paramreg.naming import current_resolver
 from paramreg.params import agreement
 from paramreg.params.agreement import Precedent
 from paramreg.params.history import History
@@ -170,29 +170,26 @@ class Registry(Mapping[str, Parameter]):
         Each name must make a parameter, or in one step an alias of one that was requested alike,
         and none may be `taken`. Otherwise this changes nothing and gives None.
         """
-        names, blobs, history = self.names, self.blobs, self._history
+        names, blobs, history, resolver = self.names, self.blobs, self._history, current_resolver()
         with self.lock:
-            routes, found = [], []
-            for name, precedent in zip(asked, precedents):
-                if name in names or name in taken:
+            found = []
+            for alias, (request, _) in zip(asked, precedents):
+                name = resolver.shortcut(alias) if resolver else alias
+                if alias in names or alias in taken or name is None:
                     return None
-                if steps := resolve(name):
-                    name = steps[-1].result
-                    first = name in blobs and history.first(name)
-                    if not (first and agreement.repeats(precedent.request, first)):
+                if name != alias:
+                    first = name in blobs and not blobs[name].master and history.first(name)
+                    if name in taken or not (first and agreement.repeats(request, first)):
                         return None
-                    if len(steps) > 1 or name in taken or blobs[name].master:
-                        return None
-                routes.append(steps)
                 found.append(name)
-            for alias, name, steps, (request, fields) in zip(asked, found, routes, precedents):
+            for alias, name, (request, fields) in zip(asked, found, precedents):
                 earlier = len(history.of(name)) if self._open_transactions else 0
-                if steps:
+                if name == alias:
+                    self._store(tuple.__new__(Parameter, (name, *fields)), None, earlier)
+                else:
                     self._store(blobs[name].with_alias(alias), blobs[name], earlier)
                     names[alias] = name
-                else:
-                    self._store(tuple.__new__(Parameter, (name, *fields)), None, earlier)
-                history.repeat(name, alias, steps, request)
+                history.repeat(name, alias, resolver, request)
             return found
 
     def _joined(

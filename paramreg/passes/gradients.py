@@ -1,19 +1,19 @@
 """Reverse-mode differentiation of a list of operators."""
 
-import operator
+import itertools
 from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from paramreg.errors import ParamregError
-from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType, Versions, fresh_name
+from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType, fresh_name
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.nodes import op_of
-from paramreg.graph.types import FLOAT16, is_float
+from paramreg.graph.types import FLOAT16, FLOAT32, is_float
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.base import in_operator
 from paramreg.ops.emit import Backward, Gradient
 from paramreg.passes import sums
-from paramreg.passes.shapes import infer_values
+from paramreg.passes.labels import Labels, VersionLabels
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Request:
     #: What is known of the blobs that come from outside. Without any, no types are inferred.
     types: Mapping[str, TensorType] = field(default_factory=dict)
     infer: bool = True
+    #: Whether `types` holds every blob, and no operator overwrites one.
+    is_fully_typed: bool = False
     #: Blobs whose gradient must be dense, and blobs that only lookups may use.
     dense: Container[str] = ()
     sparse: Container[str] = ()
@@ -61,72 +63,46 @@ class _Pass:
 
     def __init__(self, ops: Sequence[Op], request: Request) -> None:
         self.ops, self.request = ops, request
-        self.versions = versions = Versions(ops)
-        self.taken = {*versions.final, *request.reserved, *request.types}
-        self.labels = self._label_values()
-        #: Per operator, the labels of its inputs and of its outputs.
-        self.blobs = self._label_operators()
+        self.taken = {*request.reserved, *request.types}
         self.types = dict(request.types)
-        if request.infer:
-            self.types.update(zip(self.labels, infer_values(versions, request.types)))
+        if request.is_fully_typed and request.wrt is not None:
+            self.labels = Labels(ops)
+            self.targets = self.labels.of(request.wrt)
+        else:
+            self.labels = labels = VersionLabels(ops, self.taken)
+            #: The label of each value whose gradient is wanted, with its blob's name.
+            self.targets = labels.of_all() if request.wrt is None else labels.of(request.wrt)
+            if request.infer:
+                self.types.update(labels.types(request.types))
         self.g = Backward(self.taken, self.types)
         self.parts: dict[str, list[Gradient]] = {}
         self.totals: dict[str, Gradient] = {}
         self.bound: dict[Hashable, Operator] = {}
 
     def run(self) -> Result:
-        targets = self._targets()
-        active = self._downstream_of(targets)
+        labels, targets = self.labels, self.targets
+        active = self.taken if self.request.wrt is None else self._downstream_of(targets)
         self._seed_losses()
         is_unused = self.parts.keys().isdisjoint
-        for op, (inputs, outputs) in zip(reversed(self.ops), reversed(self.blobs)):
+        for op, inputs, outputs in zip(self.ops[::-1], labels.inputs[::-1], labels.outputs[::-1]):
             if not is_unused(outputs):
                 self._step_back(op, inputs, outputs, active)
         for label, name in targets.items():
             self._finish(label, name)
         gradients = {name: self.totals[at] for at, name in targets.items() if at in self.totals}
         backward, gradients = self._name_results(self._prune(gradients), gradients)
-        return Result(self._keep_overwritten(backward, gradients), backward, gradients)
-
-    def _label_values(self) -> list[str]:
-        """A unique name per value. A blob's last value keeps the blob's name."""
-        labels = list(self.versions.names)
-        if len(labels) == len(self.versions.final):
-            return labels
-        for value, name in enumerate(labels):
-            if self.versions.final[name] != value:
-                labels[value] = fresh_name(f"{name}_autosplit_v{value}", self.taken)
-                self.taken.add(labels[value])
-        return labels
-
-    def _label_operators(self) -> Sequence[tuple[Sequence[str], Sequence[str]]]:
-        versions, label = self.versions, self.labels.__getitem__
-        if len(versions.names) == len(versions.final):
-            return list(map(operator.itemgetter(1, 2), self.ops))
-        pairs = zip(versions.reads, versions.writes)
-        return [(tuple(map(label, reads)), tuple(map(label, writes))) for reads, writes in pairs]
-
-    def _targets(self) -> dict[str, str]:
-        """The label of each value whose gradient is wanted, with its blob's name."""
-        external, final = self.versions.external, self.versions.final
-        if self.request.wrt is None:  # Caffe2 names the gradient of a blob's first version.
-            first = dict(zip(reversed(self.versions.names), reversed(self.labels)))
-            return {first[name]: name for name in final}
-        return {
-            self.labels[external.get(name, final[name])] if name in final else name: name
-            for name in self.request.wrt
-        }
+        read = itertools.chain((op.inputs for op in backward), map(blobs_of, gradients.values()))
+        return Result(labels.keeping(itertools.chain.from_iterable(read)), backward, gradients)
 
     def _downstream_of(self, targets: Collection[str]) -> set[str]:
         """The values that a change in `targets` can reach."""
-        if self.request.wrt is None:
-            return set(self.labels)
-        active = set(targets)
-        for op, (inputs, outputs) in zip(self.ops, self.blobs):
-            if not (active.isdisjoint(inputs) or OPERATORS.get(op.type, Operator).stops_gradient):
+        active, types = set(targets), self.types
+        stopping = {kind for kind, definition in OPERATORS.items() if definition.stops_gradient}
+        for op, inputs, outputs in zip(self.ops, self.labels.inputs, self.labels.outputs):
+            if not (active.isdisjoint(inputs) or op.type in stopping):
                 for label in outputs:
-                    dtype = self.types.get(label, UNKNOWN).dtype
-                    if dtype is None or is_float(dtype):
+                    dtype = types.get(label, UNKNOWN).dtype
+                    if dtype is FLOAT32 or dtype is None or is_float(dtype):
                         active.add(label)
         return active
 
@@ -241,27 +217,6 @@ class _Pass:
                 blobs = tuple(map(get, inputs, inputs)), tuple(map(get, outputs, outputs))
                 renamed[place] = op_of((op.type, *blobs, *op[3:]))
         return renamed, named
-
-    def _keep_overwritten(
-        self, backward: Sequence[Op], gradients: Mapping[str, Gradient]
-    ) -> Sequence[Op]:
-        """The forward operators, copying aside each overwritten value that is still needed."""
-        versions = self.versions
-        stale = set(self.labels).difference(versions.final)
-        if stale:
-            read = {name for op in backward for name in op.inputs}
-            stale &= read.union(*map(blobs_of, gradients.values()))
-        if not stale:
-            return self.ops
-        current = {name: self.labels[value] for name, value in versions.external.items()}
-        forward = []
-        for op, writes in zip(self.ops, versions.writes):
-            for name, value in zip(op.outputs, writes):
-                if current.get(name) in stale:
-                    forward.append(Op("Copy", (name,), (current[name],), site=op.site))
-                current[name] = self.labels[value]
-            forward.append(op)
-        return forward
 
 
 def blobs_of(gradient: Gradient) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from paramreg.graph import GradientSlice
-from paramreg.graph.types import INT64
+from paramreg.graph.types import INT32, INT64
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.emit import Backward, Emitter, Gradient
 
@@ -63,7 +63,13 @@ def _rows_shape(g: Backward, table: str) -> str:
 def _joined(g: Backward, blob: str, slices: Sequence[GradientSlice]) -> GradientSlice:
     if len(slices) == 1:
         return slices[0]
-    indices, values = zip(*[flattened(g, blob, part) for part in slices])
-    joined = GradientSlice(g.Concat(indices, axis=0), g.Concat(values, axis=0))
+    kinds = {g.type_of(part.indices) for part in slices}
+    if all(kind.shape and len(kind.shape) == 1 and kind.dtype == INT32 for kind in kinds):
+        indices, values = zip(*slices)  # One Cast will do for all.
+        ids = g.Cast([g.Concat(indices, axis=0)], to=dtype_code(INT64))
+    else:
+        indices, values = zip(*[flattened(g, blob, part) for part in slices])
+        ids = g.Concat(indices, axis=0)
+    joined = GradientSlice(ids, g.Concat(values, axis=0))
     g.flat.add(joined.indices)
     return joined

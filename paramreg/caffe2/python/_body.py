@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from paramreg.graph import Graph, Op, Versions
+from paramreg.graph.oplist import OpList
 from paramreg.proto import convert
 
 
@@ -13,10 +14,10 @@ class Body:
     """Keeps one source of truth for a net, and what can be derived from it."""
 
     def __init__(self, graph: Graph) -> None:
-        #: The message that is the net, or None while `ops` is.
+        #: The message that is the net, or None while `_ops` is.
         self.proto: Any = None
         #: With a message, the operators as last seen; they remember their source lines.
-        self.ops = list(graph.ops)
+        self._ops = OpList(graph.ops)
         self._inputs, self._outputs = list(graph.inputs), list(graph.outputs)
         self._graph = graph
         self._serialized: bytes | None = None
@@ -53,16 +54,17 @@ class Body:
             serialized = self.proto.SerializeToString()
             if serialized != self._serialized:
                 graph = convert.graph_from_proto(self.proto)
-                self.ops = _with_sites(graph.ops, self.ops)
-                self._graph, self._serialized = replace(graph, ops=tuple(self.ops)), serialized
+                ops = _with_sites(graph.ops, self._ops.read())
+                self._ops = OpList(ops)
+                self._graph, self._serialized = replace(graph, ops=tuple(ops)), serialized
         elif (len(graph.ops), len(graph.inputs), len(graph.outputs)) != (
-            len(self.ops),
+            self._ops.count,
             len(self._inputs),
             len(self._outputs),
         ):  # These lists only grow.
             blobs = tuple(self.inputs), tuple(self.outputs)
             self._graph = Graph(
-                graph.name, tuple(self.ops), *blobs, graph.args, graph.seed, graph.rest
+                graph.name, tuple(self._ops.read()), *blobs, graph.args, graph.seed, graph.rest
             )
         return self._graph
 
@@ -78,7 +80,7 @@ class Body:
         proto = self.proto
         if self._defined is None or (proto is not None and len(proto.op) != self._op_count):
             if proto is None:
-                written = [name for op in self.ops for name in op.outputs]
+                written = [name for op in self._ops.read() for name in op.outputs]
             else:
                 written = [name for op in proto.op for name in op.output]
                 self._op_count = len(proto.op)
@@ -90,7 +92,7 @@ class Body:
         defined = self._defined
         if defined is None or self.proto is not None:
             defined = self.defined()
-        self.ops.append(op)
+        self._ops.append(op)
         if self.proto is not None:
             convert.append_ops(self.proto, [op])
             self._op_count += 1
@@ -102,7 +104,7 @@ class Body:
 
     def extend(self, ops: Sequence[Op]) -> None:
         """Append operators, declaring no inputs."""
-        self.ops.extend(ops)
+        self._ops.extend(ops)
         if self.proto is not None:
             convert.append_ops(self.proto, ops)
         self._defined = None
@@ -114,7 +116,8 @@ class Body:
         try:
             yield
         except Exception:
-            del self.ops[ops:], self.inputs[inputs:]
+            self._ops.truncate(ops)
+            del self.inputs[inputs:]
             if self.proto is not None:
                 del self.proto.op[ops:]
             self._graph, self._serialized, self._defined = graph, None, None
@@ -122,11 +125,12 @@ class Body:
 
     def insert(self, ops: Iterable[tuple[int, Op]]) -> None:
         """Insert operators so that they end up at the given, ascending places."""
+        listed = self._ops.read()
         for place, op in ops:
-            self.ops.insert(place, op)
+            listed.insert(place, op)
             if self.proto is not None:
                 self.proto.op.insert(place, convert.graph_to_proto(Graph("", (op,))).op[0])
-        self._defined = None
+        self._ops, self._defined = OpList(listed), None
 
 
 def _with_sites(ops: Sequence[Op], earlier: Iterable[Op]) -> list[Op]:
