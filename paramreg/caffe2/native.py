@@ -138,6 +138,7 @@ class _Source:
         graph = model.param_init_net.graph()
         self._model, self._seed, self._init = model, graph.seed, Versions(graph.ops)
         self._listed = dict.fromkeys(map(str, model.GetAllParams("")))
+        self._calls = model._requests.by_parameter()
         self._tagged = {
             ParameterTags.WEIGHT: set(map(str, model.weights)),
             ParameterTags.BIAS: set(map(str, model.biases)),
@@ -162,10 +163,9 @@ class _Source:
         tags = {tag for tag, names in self._tagged.items() if name in names}
         if name not in self._listed:
             tags.add(ParameterTags.COMPUTED)
-        calls = info.requests if info else []
         requests = [
             Request(asked, steps, site, shape, dtype, as_tags(own))
-            for asked, steps, site, own in calls
+            for asked, steps, site, own in self._calls.get(name, ())
         ] or [Request(name, (), (ops and ops[-1].site) or call_site(), shape, dtype)]
         # Only the first request decided whether Caffe2 trains it.
         tags.update(*(request.tags - {ParameterTags.COMPUTED} for request in requests))

@@ -1,9 +1,10 @@
 """The operators of a net that is being built."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from paramreg.errors import Site
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.nodes import Op, op_of
 
@@ -16,16 +17,39 @@ class OpList:
     The garbage collector walks every `Op` again and again while a net grows, but not these.
     """
 
-    __slots__ = ("_fields", "_ops", "count")
+    __slots__ = ("_fields", "_names", "_ops", "count")
 
     def __init__(self, ops: Iterable[Op] = ()) -> None:
         self._ops = list(ops)
         self._fields: list[Any] = []
+        self._names: list[str] = []
         self.count = len(self._ops)
 
-    def append(self, fields: tuple[Any, ...]) -> None:
-        """Add an `Op`, or a tuple of all its fields."""
-        self._fields += fields
+    def add(
+        self,
+        kind: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        args: Mapping[str, Any],
+        site: Site | None,
+        is_gradient: bool = False,
+        seed: int | None = None,
+        rest: bytes = b"",
+        via: Sequence[str] = (),
+    ) -> None:
+        """Add the `Op` of these fields."""
+        self._names += *inputs, *outputs, *via
+        self._fields += (
+            kind,
+            len(inputs),
+            len(outputs),
+            len(via),
+            args,
+            site,
+            is_gradient,
+            seed,
+            rest,
+        )
         self.count += 1
 
     def extend(self, ops: Iterable[Op]) -> None:
@@ -42,6 +66,16 @@ class OpList:
         """The operators so far. The caller may replace some, but not change their number."""
         if self._fields:
             with _reading, collector_paused():
-                self._ops += map(op_of, zip(*[iter(self._fields)] * len(Op._fields)))
-                self._fields.clear()
+                self._ops += self._made()
+                self._fields, self._names = [], []
         return self._ops
+
+    def _made(self) -> Iterator[Op]:
+        names, end = tuple(self._names), 0
+        for kind, reads, writes, via, args, site, is_gradient, seed, rest in zip(
+            *[iter(self._fields)] * 9
+        ):
+            inputs = names[end : (end := end + reads)]
+            outputs = names[end : (end := end + writes)]
+            asked = names[end : (end := end + via)] if via else ()
+            yield op_of((kind, inputs, outputs, args, site, is_gradient, seed, rest, asked))

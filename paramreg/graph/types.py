@@ -74,6 +74,8 @@ class TensorType(NamedTuple):
 
 
 UNKNOWN = TensorType(None, None)
+#: `TensorType`, but equal types are mostly one object, which is quicker to compare.
+shared_type = functools.lru_cache(1 << 12)(TensorType)
 
 
 def as_dtype(value: Any) -> DType:

@@ -8,11 +8,12 @@ call takes the long way too, so every error comes from there.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec
+from typing import NamedTuple, ParamSpec
 
 from paramreg.errors import call_site
 from paramreg.graph import Op, TensorType
 from paramreg.model import BlobReference, ModelHelper
+from paramreg.model.blob import reference
 from paramreg.naming import current_scope
 from paramreg.params.agreement import Precedent
 
@@ -57,7 +58,7 @@ def stamped(layer: Callable[P, BlobReference]) -> Callable[P, BlobReference]:
         key = (kind, call_site(), given, kinds, *settings, *kwargs)
         name, stamp = current_scope() + name, model.stamps.get(key)
         if stamp is not None and _applied(stamp, model, x.asked, name):
-            return BlobReference(name, model.net)
+            return reference(name, model.net)
         before = model.net.draft.added.count
         result = layer(*args, **kwargs)
         if stamp is None and model.net.draft.added.count == before + 1:
@@ -91,7 +92,7 @@ def _applied(stamp: Stamp, model: ModelHelper, x: str, name: str) -> bool:
     types = draft.types
     if name in model.layer_sites or name in types or name in registry.names:
         return False
-    asked: list[Any] = [name + suffix for suffix in suffixes]
+    asked = list(map(name.__add__, suffixes))
     inputs = registry.repeat(asked, precedents, types)
     if inputs is None:
         return False
@@ -102,7 +103,8 @@ def _applied(stamp: Stamp, model: ModelHelper, x: str, name: str) -> bool:
             created[parameter] = None
     asked.insert(place, x)
     inputs.insert(place, x)
-    via = () if inputs == asked else tuple(asked)
-    draft.added.append((op.type, tuple(inputs), (name,), *op[3:8], via))
+    draft.added.add(
+        op.type, inputs, (name,), op.args, op.site, via=() if inputs == asked else asked
+    )
     types[name], model.layer_sites[name] = result, op.site
     return True

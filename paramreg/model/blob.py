@@ -59,7 +59,9 @@ class BlobReference(str):
         return net
 
     def _apply(self, kind: str, other: Any, flipped: bool = False, **args: Any) -> "BlobReference":
-        net = self._net_with(other)
+        net = self.net
+        if net is None or type(other) is not BlobReference or other.net is not net:
+            net = self._net_with(other)
         if not isinstance(other, str):
             with Transaction(net.draft):
                 return self._apply(kind, net.constant(other, self.dtype), flipped, **args)
@@ -115,6 +117,14 @@ class BlobReference(str):
         return result
 
 
+def reference(name: str, net: "Net") -> BlobReference:
+    """`BlobReference` for a plain string, in half the time, for code that makes one per operator."""
+    blob = str.__new__(BlobReference, name)
+    blob.name = blob.asked = name
+    blob.net = net
+    return blob
+
+
 class FullName(str):
     """A name that takes no scope, like a reference's, and is quicker to make."""
 
@@ -152,8 +162,7 @@ def refuse_foreign(net: "Net", blob: object) -> None:
         if is_sibling and ours.root is not theirs.root and is_computed:
             raise ParamregError(
                 f"{blob.name!r} is computed by {blob.net.name!r}, not by {net.name!r}. Models "
-                "share "
-                "parameters, not activations: build those layers in this model too."
+                "share parameters, not activations: build those layers in this model too."
             )
 
 

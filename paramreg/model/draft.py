@@ -106,6 +106,14 @@ class Draft:
             return base
         return fresh_name(base, self.types, self.registry or ())
 
+    def fresh(self, kind: str, position: int) -> str:
+        """An unused name for an output of the next operator, in the current scope."""
+        name = f"{current_scope()}{kind}_{self.added.count}"
+        if position:
+            name += f"_{position}"
+        is_taken = name in self.types or (self.registry is not None and name in self.registry.names)
+        return self.unused_name(name) if is_taken else name
+
     def declare_input(self, name: str, kind: TensorType) -> None:
         """Add a blob that is fed."""
         self._types[name] = self.input_types[name] = kind
@@ -139,7 +147,7 @@ class Draft:
                     types[name] = result
                 elif name not in op.inputs:
                     self.requested[name] = None
-        self.added.append(op)
+        self.added.add(*op)
 
     def _check_writes(
         self, op: Op, results: Sequence[TensorType], blobs: dict[str, Parameter]

@@ -86,7 +86,9 @@ class InitDraft(Draft):
             if fill is None or p.master:
                 return super().to_proto()
             fills.append(fill)
-        return _proto(manifest.attached(self.header, manifest.describe(registry, names, {}, ())), fills)
+        return _proto(
+            manifest.attached(self.header, manifest.describe(registry, names, {}, ())), fills
+        )
 
     def registered(self) -> Iterable[str]:
         blobs, names = self.registry.blobs, dict[str, None]()

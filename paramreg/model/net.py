@@ -1,7 +1,6 @@
 """Nets, as users build them."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,13 +9,12 @@ from paramreg.errors import ParamregError, ShapeError, call_site, did_you_mean
 from paramreg.graph import UNKNOWN, DType, Graph, Op, TensorType
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.nodes import op_of
-from paramreg.graph.types import FLOAT32, as_dtype, as_shape, convert
+from paramreg.graph.types import FLOAT32, as_dtype, as_shape, convert, shared_type
 from paramreg.graph.versions import read_from_outside
 from paramreg.model import manifest
-from paramreg.model.blob import BlobReference, as_names, full_name, name_in
+from paramreg.model.blob import BlobReference, as_names, full_name, name_in, reference
 from paramreg.model.calls import Outcome, checked_call, outcomes, remember
 from paramreg.model.draft import Draft
-from paramreg.naming import current_scope
 from paramreg.ops import OPERATORS, lookup
 from paramreg.ops.given import given_ops
 from paramreg.passes import partial
@@ -114,13 +112,12 @@ class Net:
             shared, results, count = earlier
             written = ()
             for result in results:
-                types[name := self._fresh(kind, len(written))] = result
+                types[name := draft.fresh(kind, len(written))] = result
                 written += (name,)
-            fields = kind, tuple(asked), written, shared, call_site(), False, None, b"", ()
-            draft.added.append(fields)
+            draft.added.add(kind, asked, written, shared, call_site())
         if count == 1:
-            return BlobReference(written[0], self)
-        return tuple(map(BlobReference, written[:count], itertools.repeat(self)))
+            return reference(written[0], self)
+        return tuple([reference(name, self) for name in written[:count]])
 
     def _checked(
         self, kind: str, asked: list[str], outputs: Blobs | int | None, args: Mapping[str, Any]
@@ -138,28 +135,24 @@ class Net:
             operator = checked_call(kind, args, len(asked), len(targets))
 
         listed = targets if operator.is_complete else operator.complete_outputs(sources, targets)
-        written = [name or self._fresh(kind, position) for position, name in enumerate(listed)]
+        written = [name or draft.fresh(kind, position) for position, name in enumerate(listed)]
         via = () if sources == asked else tuple(asked)
         reads, writes, site = tuple(sources), tuple(written), call_site()
         op = op_of((kind, reads, writes, operator.args, site, False, None, b"", via))
         return op, len(targets)
 
-    def _fresh(self, kind: str, position: int) -> str:
-        base = f"{current_scope()}{kind}_{self.draft.added.count}"
-        return self.draft.unused_name(f"{base}_{position}" if position else base)
-
     def input(self, name: str, shape: Any, dtype: Any = "float32") -> BlobReference:
         """Declare a blob that is fed. `None` is a free dimension, or in place of `shape` any."""
         name, draft = full_name(name), self.draft
         dims = None if shape is None else as_shape(shape, free=True)
-        declared = TensorType(dims, None if dtype is None else as_dtype(dtype))
+        declared = shared_type(dims, None if dtype is None else as_dtype(dtype))
         earlier = draft.input_types.get(name)
         if earlier != declared:
             if draft.unused_name(name) != name:
                 what = f"an input, {earlier}" if earlier else "a blob"
                 raise ShapeError(f"Cannot declare the input {name!r}: it already is {what}.")
             draft.declare_input(name, declared)
-        return BlobReference(name, self)
+        return reference(name, self)
 
     def constant(self, value: Any, dtype: DType | str | None = None) -> BlobReference:
         """A blob that holds `value`. Python numbers become float32 unless `dtype` is given."""
@@ -167,8 +160,8 @@ class Net:
             dtype = FLOAT32
         wanted = TensorType(None, None if dtype is None else as_dtype(dtype))
         array = convert(value, wanted, "a constant").copy()
-        name, site = self._fresh("Constant", 0), call_site()
-        for op in given_ops(name, array, self._fresh("Constant", 1)):
+        name, site = self.draft.fresh("Constant", 0), call_site()
+        for op in given_ops(name, array, self.draft.fresh("Constant", 1)):
             self.draft.append(op._replace(site=site))
         return BlobReference(name, self)
 

@@ -35,7 +35,7 @@ class Rule:
         segments, patterns = path[len(self.scope) :].split("/"), self.source.split("/")
         if is_parameter and segments[-1] != patterns[-1]:
             return False
-        for segment, pattern in zip(segments, patterns):  # noqa: SIM110 (it is twice as quick)
+        for segment, pattern in zip(segments, patterns):
             if segment != pattern and not fnmatchcase(segment, pattern):
                 return False
         return True

@@ -10,6 +10,7 @@ from paramreg.graph import GradientSlice, fresh_name
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.streams import stream_key
 from paramreg.graph.types import FLOAT16
+from paramreg.graph.versions import written_by
 from paramreg.init import External, Half
 from paramreg.model import ModelHelper, Net, gradients
 from paramreg.model.helper import adopt_gradients, transaction
@@ -129,8 +130,8 @@ class Optimizer:
                 raise ParamregError(f"The loss does not depend on {listing(selected)}.")
 
             ops = [*result.forward, *result.backward]
-            taken = {name for op in ops for name in op.outputs}
-            emit = self.emitter(model, fresh_name(self.label, registry.optimizers), taken)
+            stem = fresh_name(self.label, registry.optimizers)
+            emit = self.emitter(model, stem, set(written_by(ops)))
             emit.site = call_site()
             found = {
                 name: _widened(emit, registry[name], g) for name, g in result.gradients.items()

@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 
 from paramreg.graph import Op
+from paramreg.graph.versions import written_by
 from paramreg.model.draft import Draft
 from paramreg.passes.partial import for_testing, hold_still, without
 
@@ -14,7 +15,7 @@ def for_training(draft: Draft, losses: Sequence[str], stepped: Container[str]) -
         _without_wrapping(op) if op.type == "Gather" and op.inputs[0] in stepped else op
         for op in draft.ops
     ]
-    written = {name for op in ops for name in op.outputs}.intersection(draft.registered())
+    written = set(draft.registered()).intersection(written_by(ops))
     return _with_idle_statistics(draft, ops, losses, written) if written else ops
 
 

@@ -9,18 +9,13 @@ class Aliases(Sequence[str]):
 
     __slots__ = ("_count", "_names")
 
-    def __init__(self, names: list[str], count: int) -> None:
-        self._names, self._count = names, count
-
-    @classmethod
-    def extended(cls, aliases: Sequence[str], name: str) -> "Aliases":
-        """`aliases` and then `name`."""
-        if type(aliases) is cls and aliases._count == len(aliases._names):
-            names = aliases._names
+    def __init__(self, earlier: Sequence[str], name: str) -> None:
+        if type(earlier) is Aliases and earlier._count == len(earlier._names):
+            self._names: list[str] = earlier._names
         else:
-            names = list(aliases)
-        names.append(name)
-        return cls(names, len(names))
+            self._names = list(earlier)
+        self._names.append(name)
+        self._count: int = len(self._names)
 
     def __getitem__(self, index: Any) -> Any:
         places = range(self._count)[index]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from paramreg.errors import ParamregError, Site
 from paramreg.graph import UNKNOWN, DType, Op, Shape, TensorType
-from paramreg.graph.types import is_float
+from paramreg.graph.types import is_float, shared_type
 from paramreg.naming import Step
 from paramreg.params.aliases import Aliases
 from paramreg.params.initializer import Initializer, Recipe
@@ -61,9 +61,6 @@ def _tag_set(tags: tuple[str, ...]) -> frozenset[str]:
     return frozenset(built_in.get(tag.upper(), tag) for tag in tags)
 
 
-_shared_type = functools.lru_cache(1 << 12)(TensorType)
-
-
 class Request(NamedTuple):
     """One call of `create_param`."""
 
@@ -112,13 +109,13 @@ class Parameter(NamedTuple):
     @property
     def type(self) -> TensorType:
         """Its shape and dtype."""
-        return UNKNOWN if self.is_opaque else _shared_type(self.shape, self.dtype)
+        return UNKNOWN if self.is_opaque else shared_type(self.shape, self.dtype)
 
     def with_alias(self, name: str) -> "Parameter":
         """The declaration with one more name."""
-        return tuple.__new__(
-            Parameter, (*self[:5], Aliases.extended(self.aliases, name), *self[6:])
-        )
+        fields = list(self)
+        fields[_ALIASES] = Aliases(self.aliases, name)
+        return tuple.__new__(Parameter, fields)
 
     def held(self) -> "Parameter":
         """The part that this process holds, as a declaration of its own."""
@@ -160,3 +157,6 @@ class Parameter(NamedTuple):
     def init_ops(self, seed: int, initializer: Initializer | None = None) -> list[Op]:
         """The operators that make its first value; none if it is External."""
         return self.recipe(initializer).expand(self.name, seed, self.stream_name or self.name)
+
+
+_ALIASES = Parameter._fields.index("aliases")

@@ -178,7 +178,7 @@ class Registry(Mapping[str, Parameter]):
                 if alias in names or alias in taken or name is None:
                     return None
                 if name != alias:
-                    first = name in blobs and not blobs[name].master and history.first(name)
+                    first = name in blobs and history.first(name)
                     if name in taken or not (first and agreement.repeats(request, first)):
                         return None
                 found.append(name)

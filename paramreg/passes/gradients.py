@@ -9,6 +9,7 @@ from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType, fresh_name
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.nodes import op_of
 from paramreg.graph.types import FLOAT16, FLOAT32, is_float
+from paramreg.graph.versions import written_by
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.base import in_operator
 from paramreg.ops.emit import Backward, Gradient
@@ -150,7 +151,8 @@ class _Pass:
         dense = parts[0]
         if len(parts) > 1 or not isinstance(dense, str):
             dense = sums.densified(self.g, label, sums.total(self.g, label, parts))
-        self.totals[label] = dense
+        if label in self.targets:
+            self.totals[label] = dense
         return dense
 
     def _finish(self, label: str, name: str) -> None:
@@ -183,7 +185,7 @@ class _Pass:
         self, ops: list[Op], gradients: Mapping[str, Gradient]
     ) -> tuple[list[Op], dict[str, Gradient]]:
         """Give each wanted gradient a blob of its own, named `<blob>_grad`."""
-        unnamed = {name for op in ops for name in op.outputs}
+        unnamed = set(written_by(ops))
         names: dict[str, str] = {}
         copies: list[Op] = []
 

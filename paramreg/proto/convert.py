@@ -1,7 +1,7 @@
 """Graphs to Caffe2's messages and back, losing nothing that a file held."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,12 +50,21 @@ def graph_to_proto(graph: Graph, net: Any = None) -> Any:
 def append_ops(message: Any, ops: Iterable[Op], field: str = "op") -> None:
     """Add operators to a message's repeated `OperatorDef` field."""
     ops = tuple(ops)  # Keeps every `args` alive, so that its id stays its own.
-    (heads,) = wire.fields(message.__class__, field)
+    bulky: dict[int, Mapping[str, Any]] = {}
+    wire.merge(message, _encoded(ops, wire.fields(message.__class__, field)[0], bulky))
+    for place, args in bulky.items():
+        added = getattr(message, field)[place - len(ops)]
+        for name, value in args.items():
+            write_argument(added.arg.add(), name, value)
+
+
+def _encoded(
+    ops: Sequence[Op], field: wire.Field, bulky: dict[int, Mapping[str, Any]]
+) -> Iterator[str]:
+    """Each operator as a `field`. Arguments that are not worth copying go to `bulky` instead."""
     # Most operators differ from an earlier one only in their blobs, so the rest is encoded once.
     known: dict[object, str | None] = {}
-    pieces: list[str] = []
-    bulky: dict[int, Mapping[str, Any]] = {}
-    for kind, inputs, outputs, args, _, is_gradient, seed, rest, _ in ops:
+    for place, (kind, inputs, outputs, args, _, is_gradient, seed, rest, _) in enumerate(ops):
         text = ""
         for name in inputs:
             text += _INPUT[len(name)] + name
@@ -69,18 +78,13 @@ def append_ops(message: Any, ops: Iterable[Op], field: str = "op") -> None:
             common = _without_arguments(kind, is_gradient, rest)
             encoded = _plain_arguments(args, known)
             if encoded is None:
-                bulky[len(pieces)] = args
+                bulky[place] = args
             else:
                 common = known[key] = common + encoded
         text += common
         if seed is not None:
             text += _device_option(seed)
-        pieces.append(heads[len(text)] + text)
-    wire.merge(message, pieces)
-    for place, args in bulky.items():
-        added = getattr(message, field)[place - len(ops)]
-        for name, value in args.items():
-            write_argument(added.arg.add(), name, value)
+        yield field[len(text)] + text
 
 
 class FillEncoder:

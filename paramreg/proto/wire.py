@@ -5,10 +5,12 @@ bytes are held as Latin-1 text, so that an ASCII name joins them as it is.
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 _CONTINUED = [chr(0x80 | bits) for bits in range(0x80)]
+_BATCH = 1 << 10
 _FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 
@@ -62,8 +64,10 @@ def joined(pieces: Iterable[str]) -> bytes:
 
 
 def merge(message: Any, pieces: Iterable[str]) -> None:
-    """Add fields to a message."""
-    message.MergeFromString(joined(pieces))
+    """Add fields to a message. They go in batches, whose memory serves again."""
+    pieces = iter(pieces)
+    while batch := list(itertools.islice(pieces, _BATCH)):
+        message.MergeFromString(joined(batch))
 
 
 def spans(data: Any, first: int, last: int) -> Iterator[tuple[int, int, int | None, int]]:

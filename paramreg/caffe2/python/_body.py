@@ -5,8 +5,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from paramreg.caffe2.python._operators import Settings
+from paramreg.errors import call_site
 from paramreg.graph import Graph, Op, Versions
 from paramreg.graph.oplist import OpList
+from paramreg.graph.versions import written_by
 from paramreg.proto import convert
 
 
@@ -79,28 +82,29 @@ class Body:
         """The external inputs, and every blob that an operator writes."""
         proto = self.proto
         if self._defined is None or (proto is not None and len(proto.op) != self._op_count):
+            written: Iterable[str]
             if proto is None:
-                written = [name for op in self._ops.read() for name in op.outputs]
+                written = written_by(self._ops.read())
             else:
                 written = [name for op in proto.op for name in op.output]
                 self._op_count = len(proto.op)
             self._defined = {*self.inputs, *written}
         return self._defined
 
-    def add(self, op: Op) -> None:
+    def add(self, kind: str, inputs: Sequence[str], outputs: Sequence[str], how: Settings) -> None:
         """Append an operator. What it reads and nothing defines becomes an external input."""
         defined = self._defined
         if defined is None or self.proto is not None:
             defined = self.defined()
-        self._ops.append(op)
+        self._ops.add(kind, inputs, outputs, how.args, call_site(), False, how.seed, how.rest)
         if self.proto is not None:
-            convert.append_ops(self.proto, [op])
+            convert.append_ops(self.proto, self._ops.read()[-1:])
             self._op_count += 1
-        for name in op.inputs:
+        for name in inputs:
             if name not in defined:
                 defined.add(name)
                 self.inputs.append(name)
-        defined.update(op.outputs)
+        defined.update(outputs)
 
     def extend(self, ops: Sequence[Op]) -> None:
         """Append operators, declaring no inputs."""

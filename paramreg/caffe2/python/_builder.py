@@ -21,9 +21,8 @@ from paramreg.caffe2.python._operators import (
     require_in_scope,
     settings_of,
 )
-from paramreg.errors import call_site, did_you_mean
+from paramreg.errors import did_you_mean
 from paramreg.graph import Graph, Op
-from paramreg.graph.nodes import op_of
 from paramreg.ops import OPERATORS, lookup
 from paramreg.proto import convert
 
@@ -80,9 +79,7 @@ class Builder:
         elif type(outputs) is int:
             outputs = [self.NextName(op_type, place) for place in range(outputs)]
         names = scoped_names(outputs)
-        args, seed, rest = settings_of(kwargs)
-        fields = (op_type, scoped_names(inputs), names, args, call_site(), False, seed, rest, ())
-        self._body.add(op_of(fields))
+        self._body.add(op_type, scoped_names(inputs), names, settings_of(kwargs))
         if len(names) == 1:
             return BlobReference(names[0], self)
         return tuple([BlobReference(name, self) for name in names]) or None

@@ -13,6 +13,7 @@ from paramreg.caffe2.errors import (
 )
 from paramreg.caffe2.python import core, scope
 from paramreg.caffe2.python._extract import ExtractPredictorNet
+from paramreg.caffe2.python._requests import RequestLog
 from paramreg.caffe2.python.helpers.db_input import db_input
 from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags, dimensions
 from paramreg.caffe2.python.modeling.parameter_sharing import (
@@ -67,6 +68,7 @@ class ModelHelper:
         self.param_to_grad: dict[Any, Any] = source.param_to_grad if source else {}
         self._computed_params: list[Any] = source._computed_params if source else []
         self._parameters_info: dict[Any, ParameterInfo] = source._parameters_info if source else {}
+        self._requests: RequestLog = source._requests if source else RequestLog()
         #: What this model, and no other, sets gradients on.
         self._own_info: dict[str, ParameterInfo] = {}
         self.weights: list[Any] = []
@@ -96,19 +98,31 @@ class ModelHelper:
         """
         steps: tuple[Step, ...] = ()
         if isinstance(param_name, core.BlobReference):
-            requested = str(param_name)
+            path, own = "", str(param_name)
         elif isinstance(param_name, str):
-            requested, steps = parameter_sharing_context.resolve(param_name)
+            path, steps = parameter_sharing_context.resolve(own := param_name)
         else:
             raise Caffe2TypeError(f"A parameter's name is a string or a blob, not {param_name!r}.")
-        name, site, tags = steps[-1].result if steps else requested, call_site(), _as_tags(tags)
+        name = (steps[-1].result if steps else path) + own
+        site, tags = call_site(), _as_tags(tags)
         info = self._parameters_info.get(name)
         if info is None:
             info = self._create(name, shape, initializer, tags)
         elif info.shape is not None and info.shape != shape:
-            _require_same_shape(info, requested, shape, site)
-        info.note_request(requested, steps, site, tags)
+            self._require_same_shape(info, path + own, shape, site)
+        self._requests.note(name, path, own, steps, site, tags)
         return info.blob
+
+    def _require_same_shape(self, info: ParameterInfo, asked: str, shape: Any, site: Site) -> None:
+        old, new = dimensions(info.shape), None if shape is None else dimensions(shape)
+        if old != new:
+            calls = self._requests.by_parameter().get(info.name)
+            first = f"created at {calls[0].site}" if calls else "created"
+            raise Caffe2SharingError(
+                f"Two requests for the parameter {info.name!r} differ in shape:\n"
+                f"  {info.name}  {old}  {first}\n  {asked}  {new}  requested at {site}\n"
+                "Give both the same shape, or give one another name or scope."
+            )
 
     def _create(
         self, name: str, shape: Any, initializer: Any, tags: tuple[str, ...]
@@ -279,14 +293,3 @@ class ModelHelper:
 
 def _takes_parameters(op_type: str) -> bool:
     return any(slot.role == "bias" for slot in lookup(op_type).signature()[0])
-
-
-def _require_same_shape(info: ParameterInfo, requested: str, shape: Any, site: Site) -> None:
-    old, new = dimensions(info.shape), None if shape is None else dimensions(shape)
-    if old != new:
-        first = f"created at {info.requests[0][2]}" if info.requests else "created"
-        raise Caffe2SharingError(
-            f"Two requests for the parameter {info.name!r} differ in shape:\n"
-            f"  {info.name}  {old}  {first}\n  {requested}  {new}  requested at {site}\n"
-            "Give both the same shape, or give one another name or scope."
-        )

@@ -6,8 +6,6 @@ from typing import Any
 
 from paramreg.caffe2.errors import Caffe2AssertionError, Caffe2ValueError, require
 from paramreg.caffe2.python import core
-from paramreg.errors import Site
-from paramreg.naming import Step
 
 
 class ParameterTags:
@@ -53,16 +51,6 @@ class ParameterInfo:
         self.length = max(length, 1) if length else 1
         self.grad = grad
         self.blob_copy = blob_copy
-        self._requests: list[Any] = []  # Flat, to give the garbage collector less to walk.
-
-    def note_request(self, *request: object) -> None:
-        """Internal: add to `requests`."""
-        self._requests += request
-
-    @property
-    def requests(self) -> list[tuple[str, tuple[Step, ...], Site, tuple[str, ...]]]:
-        """Per call of `create_param`: the name asked for, its redirections, the line, the tags."""
-        return list(zip(*[self._requests[field::4] for field in range(4)]))
 
     @property
     def size(self) -> int | None:

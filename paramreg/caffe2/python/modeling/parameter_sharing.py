@@ -60,7 +60,7 @@ class _Block:
         return tuple(map(Step._make, steps.items()))
 
     def route(self, path: str, name: str) -> tuple[Step, ...]:
-        """The redirections of the parameter `name` in the scope `path`."""
+        """The redirections of the scope `path`, in which the parameter `name` is requested."""
         block: _Block | None = self
         while block:
             block._seen[path + name] = None
@@ -76,7 +76,7 @@ class _Block:
                     f"Caffe2, although the rule {further[0].rule} sends that scope's own "
                     f"parameters to {further[-1].result!r}."
                 )
-        return tuple([tuple.__new__(Step, (rule, result + name)) for rule, result in steps])
+        return steps
 
     def complaints(self) -> Iterator[str]:
         """A message for each of the block's own rules that matched nothing."""
@@ -102,14 +102,14 @@ class ParameterSharingContext:
     """The rules that are in force in this thread or task."""
 
     def resolve(self, name: str) -> tuple[str, tuple[Step, ...]]:
-        """The full name that `name` asks for in the current scope, and its redirections."""
+        """The current scope, in which `name` is requested, and its redirections."""
         path, block = scope.CurrentNameScope(), _block.get()
-        return path + name, block.route(path, name) if block else ()
+        return path, block.route(path, name) if block else ()
 
     def get_parameter_name(self, name: str) -> str:
         """The full name of the parameter that `name` means in the current scope."""
-        requested, steps = self.resolve(name)
-        return steps[-1].result if steps else requested
+        path, steps = self.resolve(name)
+        return (steps[-1].result if steps else path) + name
 
 
 parameter_sharing_context = ParameterSharingContext()

@@ -1,0 +1,36 @@
+"""The calls of `create_param`, for messages and for `to_native`."""
+
+from typing import Any, NamedTuple
+
+from paramreg.errors import Site
+from paramreg.naming import Step
+
+
+class Call(NamedTuple):
+    """One request: the full name asked for, its redirections, its line and its tags."""
+
+    asked: str
+    steps: tuple[Step, ...]
+    site: Site
+    tags: tuple[str, ...]
+
+
+class RequestLog:
+    """Holds calls as bare fields, which give the garbage collector little to walk."""
+
+    def __init__(self) -> None:
+        self._fields: list[Any] = []
+
+    def note(
+        self, name: str, scope: str, own: str, route: tuple[Step, ...], site: Site, tags: Any
+    ) -> None:
+        """A request for `own` in `scope`, which took the `route` to the parameter `name`."""
+        self._fields += name, scope, own, route, site, tags
+
+    def by_parameter(self) -> dict[str, list[Call]]:
+        """The calls that reached each parameter, in order."""
+        calls: dict[str, list[Call]] = {}
+        for name, scope, own, route, site, tags in zip(*[iter(self._fields)] * 6):
+            steps = tuple([Step(rule, target + own) for rule, target in route])
+            calls.setdefault(name, []).append(Call(scope + own, steps, site, tags))
+        return calls
