@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec
 
-from paramreg.errors import call_site
+from paramreg.errors import Site, call_site
 from paramreg.graph import Op, TensorType
 from paramreg.model import BlobReference, ModelHelper
 from paramreg.model.blob import reference
@@ -25,6 +25,7 @@ class Stamp(NamedTuple):
     """A call of a layer that added one operator, on its input and its own parameters."""
 
     op: Op
+    site: Site
     result: TensorType
     #: Where the input stands among those of the operator.
     place: int
@@ -82,12 +83,12 @@ def _taken(model: ModelHelper, x: str, name: str) -> Stamp | None:
             return None
         precedents.append(precedent)
     suffixes = tuple(parameter.removeprefix(name) for parameter in asked)
-    return Stamp(op, draft.types[name], place, suffixes, tuple(precedents))
+    return Stamp(op, model.layer_sites[name], draft.types[name], place, suffixes, tuple(precedents))
 
 
 def _applied(stamp: Stamp, model: ModelHelper, x: str, name: str) -> bool:
     """Whether the layer `name` could be added from the stamp. If not, nothing has changed."""
-    op, result, place, suffixes, precedents = stamp
+    op, site, result, place, suffixes, precedents = stamp
     draft, registry = model.net.draft, model.registry
     types = draft.types
     if name in model.layer_sites or name in types or name in registry.names:
@@ -103,8 +104,6 @@ def _applied(stamp: Stamp, model: ModelHelper, x: str, name: str) -> bool:
             created[parameter] = None
     asked.insert(place, x)
     inputs.insert(place, x)
-    draft.added.add(
-        op.type, inputs, (name,), op.args, op.site, via=() if inputs == asked else asked
-    )
-    types[name], model.layer_sites[name] = result, op.site
+    draft.added.add(op.type, inputs, (name,), op.args, site, via=() if inputs == asked else asked)
+    types[name], model.layer_sites[name] = result, site
     return True

@@ -118,7 +118,7 @@ class BlobReference(str):
 
 
 def reference(name: str, net: "Net") -> BlobReference:
-    """`BlobReference` for a plain string, in half the time, for code that makes one per operator."""
+    """A `BlobReference` in half the time, for code that makes one per operator."""
     blob = str.__new__(BlobReference, name)
     blob.name = blob.asked = name
     blob.net = net

@@ -40,10 +40,10 @@ class Recipe:
         return ops
 
     def encoded(self, name: str, seed: int, stream_name: str) -> str | None:
-        """What `expand` gives as fields of a `NetDef`, in a third of the time, if it is one fill."""
+        """A single fill, as a field of a `NetDef`. It takes a third of the time of `expand`."""
         encoder, is_random = self._fill
         key = stream_key(seed, stream_name, 0) if is_random else None
-        return encoder and encoder.encoded(name, key)
+        return encoder.encoded(name, key) if encoder else None
 
     @functools.cached_property
     def _fill(self) -> tuple[FillEncoder | None, bool]:
