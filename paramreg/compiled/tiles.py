@@ -61,6 +61,14 @@ def _store(builder: Any, value: Any, address: Any, mask: Any = None) -> None:
         machine.call(builder, name, ir.VoidType(), value, pointer, INT32(1), mask)
 
 
+def _keep_rolled(branch: Any) -> None:
+    """For AMD's Zen, LLVM would unroll a tile's loop, run out of registers and halve its speed."""
+    module = branch.module
+    loop = ir.MDValue(module, [], str(len(module.metadata)))
+    loop.operands = loop, module.add_metadata(["llvm.loop.unroll.disable"])  # It names itself.
+    branch.set_metadata("llvm.loop", loop)
+
+
 @machine.instruction
 def copy(builder: Any, target: Any, source: Any, count: Any) -> None:
     """Write a vector of `count` floats and then zeros."""
@@ -157,7 +165,7 @@ def _tile(
             total.add_incoming(updated, loop)
     k.add_incoming(WORD(0), before)
     k.add_incoming(following := _plus(builder, k, 1), loop)
-    builder.cbranch(builder.icmp_signed("<", following, depth), loop, after)
+    _keep_rolled(builder.cbranch(builder.icmp_signed("<", following, depth), loop, after))
     builder.position_at_end(after)
 
     in_place = builder.icmp_signed("==", start, c)
