@@ -160,7 +160,19 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     builder.call(hint, [pointer, INT32(0), INT32(2), INT32(1)])
 
 
-prefetch = instruction(emit_prefetch)
+@instruction
+def prefetch_row(builder: Any, address: Any, size: Any) -> None:
+    """Start loading `size` bytes, or so many that the processor goes on by itself."""
+    size = builder.select(builder.icmp_signed("<", size, WORD(512)), size, WORD(512))
+    first, end = builder.and_(address, WORD(-64)), builder.add(address, size)
+    with cgutils.for_range_slice(builder, first, end, WORD(64)) as (line, _):
+        emit_prefetch(builder, line)
+
+
+@instruction
+def count_bits(builder: Any, word: Any) -> Any:
+    """How many bits of a word are set."""
+    return builder.ctpop(word)
 
 
 @instruction

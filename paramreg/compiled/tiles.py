@@ -61,6 +61,12 @@ def _store(builder: Any, value: Any, address: Any, mask: Any = None) -> None:
         machine.call(builder, name, ir.VoidType(), value, pointer, INT32(1), mask)
 
 
+def _finish(builder: Any, vectors: list[Any]) -> None:
+    """Compute these before loading more. LLVM may else load a whole tile's operands, and spill."""
+    kind = ir.FunctionType(ir.VoidType(), [_VECTOR] * len(vectors))
+    builder.asm(kind, "", "v," * len(vectors) + "~{memory}", vectors, side_effect=True)
+
+
 def _keep_rolled(branch: Any) -> None:
     """For AMD's Zen, LLVM would unroll a tile's loop, run out of registers and halve its speed."""
     module = branch.module
@@ -160,6 +166,7 @@ def _tile(
         element = builder.bitcast(builder.gep(line, [offset]), FLOAT.as_pointer())
         left = _splat(builder, builder.load(element, align=1))
         sums.append([machine.call(builder, _FMA, _VECTOR, left, *pair) for pair in zip(right, row)])
+        _finish(builder, sums[-1])
         for total, updated in zip(row, sums[-1]):
             total.add_incoming(bias, before)
             total.add_incoming(updated, loop)

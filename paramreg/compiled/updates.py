@@ -10,7 +10,6 @@ from paramreg.graph import Array
 
 #: Scattered rows miss the cache, so the start of each is asked for this many ids ahead.
 _AHEAD = 24
-_LINE = 64
 _PART_SIZE = 1 << 14
 _NO_IDS = np.zeros(0, np.int64)
 
@@ -64,6 +63,4 @@ def _owner(row: int, parts: int) -> int:
 
 @machine.uncounted
 def _prefetch_row(table: Array, row: int) -> None:
-    start = np.int64(table[row].ctypes.data)
-    for address in range(start & -_LINE, start + min(table.strides[0], 8 * _LINE), _LINE):
-        machine.prefetch(address)
+    machine.prefetch_row(table[row].ctypes.data, table.strides[0])

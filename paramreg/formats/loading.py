@@ -22,10 +22,9 @@ from paramreg.formats.saving import Rename, renamer
 from paramreg.formats.state import inherited
 from paramreg.formats.stored import Stored
 from paramreg.graph import Array, DType, TensorType
-from paramreg.graph.types import FLOAT32, is_float
+from paramreg.graph.types import FLOAT32, is_float, read_only
 from paramreg.params import Parameter, Registry, Role
 from paramreg.runtime import Workspace
-from paramreg.runtime.cells import read_only
 
 Transform = Callable[[str, Array], Any] | None
 _SHOWN = 6

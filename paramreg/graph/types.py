@@ -193,3 +193,10 @@ def require_memory(what: str, nbytes: int, limit: float | None = None) -> None:
             f"{human_bytes(allowed)}. The limit is the machine's physical memory unless "
             "`max_memory` raises it."
         )
+
+
+def read_only(array: Array) -> Array:
+    """A view through which `array` cannot be written."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -63,9 +63,8 @@ def _sum_bags(
         total = sums[bag]
         total[:] = 0
         for i in range(ends[bag - 1] if bag else 0, ends[bag]):
-            ahead = table[ids[min(i + 16, len(ids) - 1)]].ctypes.data
-            for offset in range(0, min(4 * len(total), 512) + 1, 64):
-                jit.prefetch(ahead + offset)
+            ahead = table[ids[min(i + 16, len(ids) - 1)]]
+            jit.prefetch_row(ahead.ctypes.data, table.strides[0])
             row, weight = table[ids[i]], weights[i] if len(weights) else np.float32(1)
             for j in range(len(row)):
                 total[j] += weight * row[j]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from paramreg.graph import Array, DType
-from paramreg.graph.types import FLOAT32
+from paramreg.graph.types import FLOAT32, read_only
 
 #: Below this many elements numpy is quick enough, and not worth importing numba for.
 WORTH_COMPILING = 1 << 15
@@ -45,9 +45,7 @@ def module(name: str) -> Any:
 
 def operand(array: Array, dtype: DType | None = None) -> Array:
     """An input as a contiguous read-only array, so that one compiled version serves all."""
-    view = np.ascontiguousarray(array, dtype).view()
-    view.flags.writeable = False
-    return view
+    return read_only(np.ascontiguousarray(array, dtype))
 
 
 def parts(work: int) -> int:
@@ -55,19 +53,26 @@ def parts(work: int) -> int:
     return min(work // _PART_SIZE + 1, _MOST_PARTS)
 
 
-def prefetch(address: int) -> None:
-    """In a compiled loop, start loading the cache line at `address`. Any address is safe."""
+def prefetch_row(address: int, size: int) -> None:
+    """In a compiled loop, start loading `size` bytes into the cache. Any address is safe."""
+
+
+def count_bits(word: int) -> int:
+    """`int.bit_count` for compiled loops, of a word of 64 bits."""
+    return (word % 2**64).bit_count()
 
 
 @functools.cache
-def _teach_prefetch() -> None:
-    module("machine").teach(prefetch, module("machine").emit_prefetch)
+def _teach_instructions() -> None:
+    machine = module("machine")
+    machine.teach(prefetch_row, machine.prefetch_row)
+    machine.teach(count_bits, machine.count_bits)
 
 
 def _on_first_call(source: str, compiler: str, function: Any) -> Callable[..., Any]:
     @functools.cache
     def compiled() -> Any:
-        _teach_prefetch()
+        _teach_instructions()
         return getattr(module(source), compiler)(function)
 
     return lambda *args: compiled()(*args)

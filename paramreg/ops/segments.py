@@ -70,8 +70,7 @@ def _sum_rows(
     for i in range(len(ids)):
         ahead = ids[min(i + 16, len(ids) - 1)]
         if first <= ahead < last:
-            for offset in range(0, min(sums.strides[0], 512) + 1, 64):
-                jit.prefetch(sums[ahead].ctypes.data + offset)
+            jit.prefetch_row(sums[ahead].ctypes.data, sums.strides[0])
         if not first <= ids[i] < last:
             continue
         row, total = rows[chosen[i]], sums[ids[i]]
@@ -90,7 +89,11 @@ def _sum_rows(
 def unique(ids: Array) -> tuple[Array, Array]:
     """The distinct values of a vector of ids in ascending order, and the place of each id there."""
     bits = ids.size.bit_length()
-    if ids.size < _FEW or ids.min() < 0 or int(ids.max()) >> (63 - bits):
+    top = int(ids.max()) if ids.size >= _FEW // 2 and ids.min() >= 0 else None
+    if top is not None and top >> 10 < ids.size and jit.worthwhile(work=32 * ids.size):
+        distinct, places = _unique_by_bits(jit.operand(ids, INT64), top // 64 + 1)
+        return distinct.astype(ids.dtype, copy=False), places
+    if top is None or top >> (63 - bits):
         distinct, inverse = np.unique(ids, return_inverse=True)
         return distinct, inverse.astype(INT32)
     # Sorting ids with their positions in the low bits is several times faster than argsort.
@@ -103,6 +106,23 @@ def unique(ids: Array) -> tuple[Array, Array]:
     places = np.empty(ids.size, INT32)
     places[keys & ((1 << bits) - 1)] = is_first.cumsum(dtype=INT32) - 1
     return ordered[is_first].astype(ids.dtype, copy=False), places
+
+
+@jit.loop
+def _unique_by_bits(ids: Array, words: int) -> tuple[Array, Array]:
+    """With a bit set for each id, its place is the number of bits before its own."""
+    seen, before, count = np.zeros(words, np.int64), np.empty(words, np.int32), 0
+    for value in ids:
+        seen[value >> 6] |= 1 << (value & 63)
+    for word in range(words):
+        before[word] = count
+        count += jit.count_bits(seen[word])
+    distinct, places = np.empty(count, np.int64), np.empty(len(ids), np.int32)
+    for i, value in enumerate(ids):
+        word = value >> 6
+        places[i] = place = before[word] + jit.count_bits(seen[word] & ~(-1 << (value & 63)))
+        distinct[place] = value
+    return distinct, places
 
 
 @register_op

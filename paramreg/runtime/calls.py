@@ -5,10 +5,9 @@ from typing import Any
 
 from paramreg.errors import ParamregError, UnknownNameError, did_you_mean, listing
 from paramreg.graph import Array, Versions
-from paramreg.graph.types import FLOAT32, FLOAT64, convert
+from paramreg.graph.types import FLOAT32, FLOAT64, convert, read_only
 from paramreg.model.draft import Draft
 from paramreg.params import Registry
-from paramreg.runtime.cells import read_only
 from paramreg.runtime.plan import Plan, require_known_operators
 
 

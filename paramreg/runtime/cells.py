@@ -8,6 +8,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
+from paramreg.graph.types import read_only
 from paramreg.runtime.allocator import keep_freed_memory
 
 
@@ -98,13 +99,6 @@ class Cell:
         if self._pending_dtype is None:
             return Cell(self.read())
         return Cell.deferred(self._buffer, self._pending_dtype)
-
-
-def read_only(array: Array) -> Array:
-    """A view through which `array` cannot be written."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 class Store:

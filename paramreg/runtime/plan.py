@@ -9,6 +9,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean
 from paramreg.graph import Graph, Op, TensorType, Versions
+from paramreg.graph.types import read_only
 from paramreg.ops import OPERATORS, bind, jit
 from paramreg.ops.base import in_operator
 from paramreg.ops.context import Context, Environment, Halt
@@ -16,7 +17,7 @@ from paramreg.passes import memory
 from paramreg.passes.blas import suits_blas
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.rewrites import REWRITES
-from paramreg.runtime.cells import Cell, Store, read_only
+from paramreg.runtime.cells import Cell, Store
 from paramreg.runtime.replay import Replayer
 
 _CHECKED_SHAPES = 256

@@ -81,11 +81,15 @@ def test_a_half_table_gives_float32_sums_and_merges_its_gradient_in_float32():
     assert blobs[gradient.values].dtype == "float32"
 
 
-@pytest.mark.parametrize(("low", "high"), [(0, 3000), (-50, 50), (0, 2**50), (0, 2**62)])
-def test_unique_matches_numpy(low, high):
-    ids = np.random.default_rng(2).integers(low, high, 5000)
-    for got, expected in zip(unique(ids), np.unique(ids, return_inverse=True)):
-        np.testing.assert_array_equal(got, expected)
+@pytest.mark.parametrize("high", [0, 63, 64, 3000, 10**6, 2**50, 2**62])
+@pytest.mark.parametrize(("low", "dtype"), [(0, "int64"), (0, "uint64"), (-50, "int64")])
+@pytest.mark.parametrize("compiled", [jit.available, lambda: False])
+def test_unique_matches_numpy(low, high, dtype, compiled, monkeypatch):
+    monkeypatch.setattr(jit, "available", compiled)
+    ids = np.random.default_rng(2).integers(low, high, 5000, dtype, endpoint=True)[::-1]
+    (distinct, places), expected = unique(ids), np.unique(ids, return_inverse=True)
+    np.testing.assert_array_equal(distinct, expected[0], strict=True)
+    np.testing.assert_array_equal(places, expected[1].astype("int32"), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
