@@ -15,17 +15,18 @@ _NO_IDS = np.zeros(0, np.int64)
 
 
 def over_rows(rule: Callable[..., None]) -> Callable[..., None]:
-    """A function of `(factors, ids, grad, *tables)` that applies `rule` to the rows `ids`.
+    """A function of `(factors, ids, sources, *tables)` that applies `rule` to the rows `ids`.
 
     `rule` takes the factors, and a row of the gradient and of each of three tables. All uses of a
     row fall to one thread, so they keep their order. Without ids, each table is one long row.
+    `sources` are the three arrays of `UnwrittenRows`; without places, the first is the gradient.
     """
     step = machine.uncounted(rule)
 
     def body(
-        start: int, stop: int, parts: int, factors: Any, ids: Array, grad: Array, tables: Any
+        start: int, stop: int, parts: int, factors: Any, ids: Array, sources: Any, tables: Any
     ) -> None:
-        a, b, c = tables
+        (grad, sums, places), (a, b, c) = sources, tables
         if not parts:
             span = slice(start, stop)
             step(factors, grad[0, span], a[0, span], b[0, span], c[0, span])
@@ -39,18 +40,19 @@ def over_rows(rule: Callable[..., None]) -> Callable[..., None]:
                     _prefetch_row(c, ahead)
             row = ids[i]
             if _owner(row, parts) == start:
-                step(factors, grad[i], a[row], b[row], c[row])
+                place = places[i] if len(places) else i
+                step(factors, sums[~place] if place < 0 else grad[place], a[row], b[row], c[row])
 
     # The linker merges cached functions of one name, so one rule would run in place of another.
     body.__qualname__ += f".{rule.__name__}"
     loop = team.shared(body, rule)
 
-    def apply(factors: Any, ids: Array | None, grad: Array, *tables: Array) -> None:
-        three = (*tables, tables[-1])[:3]
+    def apply(factors: Any, ids: Array | None, sources: Any, *tables: Array) -> None:
+        three, size = (*tables, tables[-1])[:3], sources[0].size
         if ids is None:
-            loop(grad.size, grad.size // _PART_SIZE + 1, 0, factors, _NO_IDS, grad, three)
+            loop(size, size // _PART_SIZE + 1, 0, factors, _NO_IDS, sources, three)
         else:
-            loop(parts := team.size(), parts, parts, factors, ids, grad, three)
+            loop(parts := team.size(), parts, parts, factors, ids, sources, three)
 
     return apply
 

@@ -23,6 +23,7 @@ from paramreg.ops.shapes import (
     require_integer_vector,
     same_shape,
 )
+from paramreg.ops.unwritten import UnwrittenRows, locate
 
 #: Below this many elements, setting up a cleverer method costs more than it saves.
 _FEW = 1 << 11
@@ -48,9 +49,7 @@ def segment_sum(
     if chosen is not None and not is_compiled:
         rows = take(rows, chosen)
     if is_compiled:
-        sums, started = np.empty((count, rows.shape[1]), FLOAT32), np.zeros(count, bool)
-        operands = map(jit.operand, (rows, np.arange(ids.size) if chosen is None else chosen, ids))
-        _sum_rows(count, jit.module("team").size(), *operands, sums, started)
+        sums = _compiled_sums(rows, np.arange(ids.size) if chosen is None else chosen, ids, count)
     elif rows.size < _FEW:
         sums = np.zeros((count, rows.shape[1]), rows.dtype)
         np.add.at(sums, ids, rows)
@@ -60,6 +59,13 @@ def segment_sum(
         ones, columns = np.ones(ids.size, rows.dtype), np.arange(ids.size + 1)
         sums = csc_matrix((ones, ids, columns), (count, ids.size)) @ rows
     return sums.astype(values.dtype, copy=False).reshape(count, *tail)
+
+
+def _compiled_sums(rows: Array, chosen: Array, ids: Array, count: int) -> Array:
+    sums, started = np.empty((count, rows.shape[1]), FLOAT32), np.zeros(count, bool)
+    parts = min(jit.parts(len(ids) * rows.shape[1] // 4), jit.module("team").size())
+    _sum_rows(count, parts, *map(jit.operand, (rows, chosen, ids)), sums, started)
+    return sums
 
 
 @jit.shared
@@ -157,12 +163,21 @@ def _summed_type(values: Tensor, ids: Tensor, rows: Dim) -> Tensor:
     return Tensor((rows, *values.shape[ids.rank :]), values.dtype)
 
 
-def _summed(values: Array, ids: Array, rows: int | None, chosen: Array | None = None) -> Array:
+def _summed(
+    values: Array, ids: Array, rows: int | None, chosen: Array | None = None, writes: bool = True
+) -> Any:
     """`segment_sum`, by default into as many rows as the largest id needs."""
     if rows is None:
         rows = max(int(ids.max()) + 1, 0) if ids.size else 0
-    require_room("the result", rows * math.prod(values.shape[ids.ndim :]) * values.itemsize)
-    return segment_sum(values, ids, rows, chosen)
+    width = math.prod(values.shape[ids.ndim :])
+    require_room("the result", rows * width * values.itemsize)
+    if writes or ids.ndim != 1 or not jit.worthwhile(values, work=ids.size * width):
+        return segment_sum(values, ids, rows, chosen)
+    chosen = np.arange(len(values)) if chosen is None else chosen
+    operands = [jit.operand(x, INT64).reshape(len(ids)) for x in (chosen, check_ids(ids, rows))]
+    places, *repeats = locate(*operands, rows)
+    sums = _compiled_sums(as_rows(values), *repeats)
+    return UnwrittenRows(values, sums.reshape(-1, *values.shape[1:]), places)
 
 
 @register_op
@@ -172,6 +187,8 @@ class UnsortedSegmentSum(KeepsDtype):
     inputs = "data segment_ids:index"
     checks_values = True
     num_segments: int = -1
+    #: Cleared by a plan that knows that only a sparse update reads the result.
+    paramreg_writes: bool = True
 
     def setup(self) -> None:
         self.rows = self.num_segments if self.num_segments >= 0 else None
@@ -179,8 +196,8 @@ class UnsortedSegmentSum(KeepsDtype):
     def infer(self, data: Tensor, ids: Tensor) -> Tensor:
         return _summed_type(data, ids, self.rows)
 
-    def run(self, data: Array, ids: Array) -> Array:
-        return _summed(data, ids, self.rows)
+    def run(self, data: Array, ids: Array) -> Any:
+        return _summed(data, ids, self.rows, writes=self.paramreg_writes)
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.Gather([g.grad(), g.inputs[1]])]
@@ -203,9 +220,9 @@ class SparseUnsortedSegmentSum(UnsortedSegmentSum):
         require_integer_vector(ids, "segment_ids")
         return super().infer(Tensor((*chosen.shape, *data.shape[1:]), data.dtype), ids)
 
-    def run(self, data: Array, chosen: Array, ids: Array) -> Array:  # type: ignore[override]
+    def run(self, data: Array, chosen: Array, ids: Array) -> Any:  # type: ignore[override]
         require(chosen.shape == ids.shape, f"has {len(chosen)} indices but {len(ids)} segment ids")
-        return _summed(data, ids, self.rows, check_ids(chosen, len(data)))
+        return _summed(data, ids, self.rows, check_ids(chosen, len(data)), self.paramreg_writes)
 
     def gradient(self, g: Backward) -> Gradients:
         return [GradientSlice(g.inputs[1], g.Gather([g.grad(), g.inputs[2]]))]
@@ -273,7 +290,7 @@ class SparseToDense(Operator):
     def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
         return dtypes[1:2]
 
-    def run(self, ids: Array, values: Array, like: Array | None = None) -> Array:
+    def run(self, ids: Array, values: Array, like: Array | None = None) -> Any:
         return _summed(values, ids, self.rows if like is None else self.rows or len(like))
 
     def gradient(self, g: Backward) -> Gradients:

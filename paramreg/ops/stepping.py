@@ -21,9 +21,11 @@ from paramreg.ops.shapes import (
     same_dim,
     same_shape,
 )
+from paramreg.ops.unwritten import UnwrittenRows
 
 #: Elements per block: a rule's operands and temporaries then stay in the cache.
 BLOCK = 1 << 15
+_IN_ORDER = np.zeros(0, np.int64)
 
 
 def require_number(tensor: Tensor, label: str) -> None:
@@ -107,7 +109,7 @@ class Update(Operator):
         return [dtypes[i] for i in self._sources()]
 
     def run(self, *inputs: Array) -> tuple[Array | None, ...]:
-        grad = np.asarray(inputs[self._grad])
+        grad = inputs[self._grad]
         results = {target: np.asarray(inputs[source]) for target, source in self._state.items()}
         state = list(results.values())
         counters = [inputs[i].item() for i in self._counters]
@@ -124,9 +126,9 @@ class Update(Operator):
         if loop and contiguous and jit.worthwhile(grad, *state, work=4 * grad.size):
             self._run_compiled(loop, factors, ids, grad, [*state, *kept.values()])
         elif ids is None:
-            self._run_blocks(factors, grad, state, kept)
+            self._run_blocks(factors, np.asarray(grad), state, kept)
         else:
-            self._run_rows(factors, ids, grad, state, kept)
+            self._run_rows(factors, ids, np.asarray(grad), state, kept)
         return tuple([results.get(i) for i in range(self.n_outputs)])
 
     def _run_compiled(
@@ -134,15 +136,22 @@ class Update(Operator):
         loop: Callable[..., Any],
         factors: Sequence[float],
         ids: Array | None,
-        grad: Array,
+        grad: Any,
         state: Sequence[Array],
     ) -> None:
         """Whole tensors pass as tables of one row."""
         rows = 1 if ids is None else len(state[0])
         width = state[0].size // rows
         tables = [x.reshape(rows, 1 if i == self.row_state else width) for i, x in enumerate(state)]
-        grad = jit.operand(grad).reshape(1 if ids is None else len(ids), width)
-        loop(tuple(map(np.float32, factors)), ids if ids is None else ids.copy(), grad, *tables)
+        shape = (1 if ids is None else len(ids), width)
+        if isinstance(grad, UnwrittenRows) and (len(grad.places), grad.rows[0].size) == shape:
+            sources = (
+                *[jit.operand(x).reshape(-1, width) for x in (grad.rows, grad.sums)],
+                grad.places,
+            )
+        else:
+            sources = (matrix := jit.operand(grad).reshape(shape)), matrix, _IN_ORDER
+        loop(tuple(map(np.float32, factors)), ids if ids is None else ids.copy(), sources, *tables)
 
     def _run_blocks(
         self, factors: Sequence[float], grad: Array, state: Sequence[Array], kept: dict[int, Array]

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from paramreg.graph import Op
+from paramreg.ops.stepping import Update
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.shapes import args_key
 
@@ -11,6 +12,7 @@ _SPREADS = (
     "SparseLengthsIndicesInGradientSumGradient",
     "SparseLengthsIndicesInGradientMeanGradient",
 )
+_SUMS = ("UnsortedSegmentSum", "SparseUnsortedSegmentSum")
 
 
 def join_once(flow: Flow) -> None:
@@ -63,6 +65,24 @@ def spread_late(flow: Flow) -> None:
             node = Node(op, (bags, numbers, node.reads[1]), node.writes, node.origin)
         nodes.append(node)
     flow.nodes = nodes
+
+
+def sum_only_repeats(flow: Flow) -> None:
+    """Where a sparse update alone reads summed rows, let it take single ones from their source."""
+    readers, roots = flow.readers(), flow.roots()
+    for place, node in enumerate(flow.nodes):
+        if node.op.type in _SUMS and roots.isdisjoint(node.writes):
+            uses = [flow.nodes[reader] for reader in readers.get(node.writes[0], ())]
+            if len(uses) == 1 and _steps_rows_by(uses[0], node.writes[0]):
+                op = node.op._replace(args={**node.op.args, "paramreg_writes": False})
+                flow.nodes[place] = node._replace(op=op)
+
+
+def _steps_rows_by(node: Node, value: int) -> bool:
+    if not issubclass(node.definition, Update):
+        return False
+    given = dict(zip([slot.label for slot in node.definition.signature()[0]], node.reads))
+    return "indices" in given and given["grad"] == value and node.reads.count(value) == 1
 
 
 def _sums_rows(flow: Flow, node: Node) -> bool:
