@@ -4,6 +4,7 @@ import argparse
 import compileall
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -42,14 +43,14 @@ class Bench:
         )
         self.environment, self.rounds = os.environ | settings, rounds
 
-    def best(self, *commands):
+    def best(self, *commands, pick=min, times=1):
         """Per command, its least figure and peak memory; None if its peer is not installed."""
         results = [[] for _ in commands]
-        for _ in range(self.rounds):
+        for _ in range(times * self.rounds):
             for found, command in zip(results, commands):
                 if command and Path(command[0]).exists():
                     found.append(self.once(command))
-        return [tuple(map(min, zip(*found))) or None for found in results]
+        return [tuple(map(pick, zip(*found))) or None for found in results]
 
     def once(self, command):
         done = subprocess.run(
@@ -73,9 +74,9 @@ class Bench:
         return [name, *(shown(name, r[0]) if r else "" for r in results[:2]), "; ".join(cells)]
 
     def scaled(self, name):
-        results = self.best(
-            *([*api, name, scale] for api in (NATIVE, PORTED) for scale in ("1", "10"))
-        )
+        # Only a short run can fall wholly into a quiet moment, so the least times do not compare.
+        commands = [[*api, name, scale] for api in (NATIVE, PORTED) for scale in ("1", "10")]
+        results = self.best(*commands, pick=statistics.median, times=3)
         cells = [
             f"{ratio(large[0] / small[0])} time, {ratio(large[1] / small[1])} memory"
             for small, large in (results[:2], results[2:])

@@ -147,7 +147,8 @@ def _init_manifest(model: ModelHelper, parameters: list[Parameter]) -> Any:
     """The parameters, with the seed and the initializers that can draw them again."""
     registry = model.registry
     names = [name for p in parameters for name in (p.name, p.master) if name]
-    listed = manifest.describe(registry, names, {}, (), model.net.draft.frozen)
+    blobs = map(registry.blobs.__getitem__, names)
+    listed = manifest.describe(registry, blobs, {}, (), model.net.draft.frozen)
     described = schema.Manifest.FromString(listed)
     described.seed = registry.seed
     for entry in described.parameters:

@@ -1,5 +1,6 @@
 """The operators of a net that is being built."""
 
+import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,21 +9,24 @@ from paramreg.errors import Site
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.nodes import Op, op_of
 
+_BATCH = 1 << 12
 _reading = threading.RLock()  # Threads may run one net.
 
 
 class OpList:
     """Holds new operators as bare fields, and makes each an `Op` when they are first read.
 
-    The garbage collector walks every `Op` again and again while a net grows, but not these.
+    The garbage collector walks every `Op` again and again while a net grows. It never looks into
+    a tuple of strings twice, so the names wait in those.
     """
 
-    __slots__ = ("_fields", "_names", "_ops", "count")
+    __slots__ = ("_batches", "_fields", "_names", "_ops", "count")
 
     def __init__(self, ops: Iterable[Op] = ()) -> None:
         self._ops = list(ops)
         self._fields: list[Any] = []
         self._names: list[str] = []
+        self._batches: list[tuple[str, ...]] = []
         self.count = len(self._ops)
 
     def add(
@@ -39,18 +43,12 @@ class OpList:
     ) -> None:
         """Add the `Op` of these fields."""
         self._names += *inputs, *outputs, *via
-        self._fields += (
-            kind,
-            len(inputs),
-            len(outputs),
-            len(via),
-            args,
-            site,
-            is_gradient,
-            seed,
-            rest,
-        )
+        reads, writes = len(inputs), len(outputs)
+        self._fields += kind, reads, writes, len(via), args, site, is_gradient, seed, rest
         self.count += 1
+        if len(self._names) > _BATCH:
+            self._batches.append(tuple(self._names))
+            self._names.clear()
 
     def extend(self, ops: Iterable[Op]) -> None:
         """Add several operators."""
@@ -67,14 +65,17 @@ class OpList:
         if self._fields:
             with _reading, collector_paused():
                 self._ops += self._made()
-                self._fields, self._names = [], []
+                self._fields, self._names, self._batches = [], [], []
         return self._ops
 
+    def __iter__(self) -> Iterator[Op]:
+        """The operators, for one pass that keeps none."""
+        return itertools.chain(self._ops, self._made())
+
     def _made(self) -> Iterator[Op]:
-        names, end = tuple(self._names), 0
-        for kind, reads, writes, via, args, site, is_gradient, seed, rest in zip(
-            *[iter(self._fields)] * 9
-        ):
+        names, end = tuple(itertools.chain(*self._batches, self._names)), 0
+        rows = zip(*[iter(self._fields)] * 9)
+        for kind, reads, writes, via, args, site, is_gradient, seed, rest in rows:
             inputs = names[end : (end := end + reads)]
             outputs = names[end : (end := end + writes)]
             asked = names[end : (end := end + via)] if via else ()

@@ -237,7 +237,8 @@ class Draft:
         graph = graph.holding(ops, inputs)
         if self.registry is None:
             return graph, None
-        return graph, manifest.describe(self.registry, self.registered(), data, ops, self.frozen)
+        blobs = map(self.registry.blobs.__getitem__, self.registered())
+        return graph, manifest.describe(self.registry, blobs, data, ops, self.frozen)
 
     def to_proto(self) -> Any:
         """The `NetDef` of `exported()`."""

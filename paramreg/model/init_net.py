@@ -79,16 +79,15 @@ class InitDraft(Draft):
         return self._snapshot[1]
 
     def to_proto(self) -> Any:
-        registry, names = self.registry, self.registered()
-        fills = []
-        for p in map(registry.blobs.__getitem__, names):
+        registry, fills = self.registry, []
+        blobs = list(filter(None, map(registry.blobs.get, self.requested)))
+        for p in blobs:
             fill = p.recipe().encoded(p.name, registry.seed, p.stream_name or p.name)
             if fill is None or p.master:
                 return super().to_proto()
             fills.append(fill)
-        return _proto(
-            manifest.attached(self.header, manifest.describe(registry, names, {}, ())), fills
-        )
+        described = manifest.describe(registry, blobs, {}, ())
+        return _proto(manifest.attached(self.header, described), fills)
 
     def registered(self) -> Iterable[str]:
         blobs, names = self.registry.blobs, dict[str, None]()

@@ -32,18 +32,18 @@ _at_input = functools.lru_cache(64)(_INPUT.integer)
 
 def describe(
     registry: Registry,
-    names: Iterable[str],
+    blobs: Iterable[Parameter],
     inputs: Mapping[str, TensorType],
     ops: Sequence[Op],
     frozen: Collection[str] = (),
 ) -> bytes:
-    """The serialized manifest of a net that uses the registered blobs `names`."""
-    frozen, blobs = set(map(registry.canonical, frozen)), registry.blobs
+    """The serialized manifest of a net that uses these registered `blobs`."""
+    frozen = set(map(registry.canonical, frozen))
     # Most entries differ from an earlier one only in their names.
     known: dict[object, str] = {}
     pieces = [wire.encoded(schema.Manifest(version=VERSION))]
-    for name in names:
-        p = blobs[name]
+    for p in blobs:
+        name = p.name
         key = (p.shape, p.dtype, p.is_opaque, p.tags, p.param_type, p.role, name in frozen)
         text = known.get(key) or known.setdefault(key, _unnamed(p, name in frozen))
         text = _NAME.text(name) + text

@@ -67,6 +67,7 @@ class Registry(Mapping[str, Parameter]):
         #: Internal: every registered name, with its canonical one.
         self.names: dict[str, str] = {}
         self._ids: dict[str, int] = {}
+        self._unnumbered: list[str] = []
         self._history = History()
         self._undo: list[tuple[str, Parameter | None, int]] = []
         self._open_transactions = 0
@@ -113,7 +114,14 @@ class Registry(Mapping[str, Parameter]):
 
     def id_of(self, name: str) -> int:
         """Internal: a parameter's number, in order of creation."""
-        return self._ids[self.names[name]]
+        return self._numbered()[self.names[name]]
+
+    def _numbered(self) -> dict[str, int]:
+        with self.lock:
+            for name in self._unnumbered:
+                self._ids.setdefault(name, len(self._ids))
+            self._unnumbered.clear()
+        return self._ids
 
     def state(self, name: str) -> list[Parameter]:
         """The optimizer state and accumulators that are registered under a parameter."""
@@ -146,11 +154,8 @@ class Registry(Mapping[str, Parameter]):
             self._store(parameter, existing, earlier)
             if asked != name:
                 self.names[asked] = name
-            return (
-                self.declare(parameter)
-                if parameter.master or parameter.initializer.master
-                else parameter
-            )
+            has_master = parameter.master or parameter.initializer.master
+            return self.declare(parameter) if has_master else parameter
 
     def precedent(self, asked: str) -> Precedent | None:
         """Internal: the request that was just made for a name, if `repeat` can follow it."""
@@ -256,7 +261,7 @@ class Registry(Mapping[str, Parameter]):
         if before is None:
             self.names[name] = name
             if parameter.role is _PARAMETER:
-                self._ids.setdefault(name, len(self._ids))
+                self._unnumbered.append(name)
 
     def begin(self) -> int:
         """Internal: open a transaction, which locks other threads out until `end`."""
@@ -284,7 +289,7 @@ class Registry(Mapping[str, Parameter]):
             del self.names[known]
         self.revision += 1
         if not keep_id:
-            self._ids.pop(name, None)
+            self._numbered().pop(name, None)
 
     def _restore(self, parameter: Parameter) -> None:
         self.blobs[parameter.name] = parameter
@@ -319,9 +324,8 @@ class Registry(Mapping[str, Parameter]):
                 )
                 raise SharingError(f"{alias!r} is a canonical name{others}.")
             history = self.requests(shared.name)
-            self._history.of(shared.name)[:] = [r for r in history if r.name != alias] or history[
-                :1
-            ]
+            staying = [r for r in history if r.name != alias]
+            self._history.of(shared.name)[:] = staying or history[:1]
             self._restore(shared._replace(aliases=tuple(a for a in shared.aliases if a != alias)))
             stream = shared.stream_name or shared.name
             own = shared._replace(

@@ -56,7 +56,10 @@ class Result:
 def differentiate(ops: Sequence[Op], request: Request) -> Result:
     """The gradients of the sum of the request's losses. Blobs that do not affect it get none."""
     with collector_paused():
-        return _Pass(ops, request).run()
+        walk = _Pass(ops, request)
+        result = walk.run()
+        vars(walk.g).clear()  # Its methods refer back to it, so only a collection would free it.
+        return result
 
 
 class _Pass:

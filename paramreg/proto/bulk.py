@@ -12,9 +12,8 @@ import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from paramreg.graph import Array, Graph, Op
-from paramreg.graph.types import raw_bytes
 from paramreg.proto import schema, wire
-from paramreg.proto.convert import append_ops, graph_from_proto, write_argument
+from paramreg.proto.convert import append_ops, graph_from_proto, packed_floats, write_argument
 
 #: Fewer bytes than this are left to protobuf.
 _LEAST_BYTES = 1 << 16
@@ -33,9 +32,7 @@ def _framed(field: wire.Field, pieces: Pieces) -> Pieces:
 
 
 def _values_argument(values: Array) -> Pieces:
-    with np.errstate(over="ignore"):
-        data = raw_bytes(np.asarray(values, "<f4"))
-    return _framed(_ARGUMENT, [_VALUES, *_framed(_FLOATS, [data])])
+    return _framed(_ARGUMENT, [_VALUES, *packed_floats(values)])
 
 
 def encoded_ops(ops: Iterable[Op]) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Graphs to Caffe2's messages and back, losing nothing that a file held."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Array, Graph, Op, RawArgument
 from paramreg.graph.nodes import NO_ARGS
 from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, caffe2_seed
-from paramreg.graph.types import byte_string
+from paramreg.graph.types import byte_string, raw_bytes
 from paramreg.proto import schema, wire
 
 MAX_NESTING = 32
@@ -49,21 +49,22 @@ def graph_to_proto(graph: Graph, net: Any = None) -> Any:
 
 def append_ops(message: Any, ops: Iterable[Op], field: str = "op") -> None:
     """Add operators to a message's repeated `OperatorDef` field."""
-    ops = tuple(ops)  # Keeps every `args` alive, so that its id stays its own.
     bulky: dict[int, Mapping[str, Any]] = {}
+    first = len(getattr(message, field))
     wire.merge(message, _encoded(ops, wire.fields(message.__class__, field)[0], bulky))
     for place, args in bulky.items():
-        added = getattr(message, field)[place - len(ops)]
+        added = getattr(message, field)[first + place]
         for name, value in args.items():
             write_argument(added.arg.add(), name, value)
 
 
 def _encoded(
-    ops: Sequence[Op], field: wire.Field, bulky: dict[int, Mapping[str, Any]]
+    ops: Iterable[Op], field: wire.Field, bulky: dict[int, Mapping[str, Any]]
 ) -> Iterator[str]:
     """Each operator as a `field`. Arguments that are not worth copying go to `bulky` instead."""
     # Most operators differ from an earlier one only in their blobs, so the rest is encoded once.
     known: dict[object, str | None] = {}
+    alive = []  # So that the ids in `known` stay their own.
     for place, (kind, inputs, outputs, args, _, is_gradient, seed, rest, _) in enumerate(ops):
         text = ""
         for name in inputs:
@@ -75,6 +76,7 @@ def _encoded(
         key = (kind, id(args) if args else 0, is_gradient, rest)
         common = known.get(key)
         if common is None:
+            alive.append(args)
             common = _without_arguments(kind, is_gradient, rest)
             encoded = _plain_arguments(args, known)
             if encoded is None:
@@ -189,10 +191,15 @@ def _write_list(arg: Any, name: str, items: list[Any]) -> None:
         raise ParamregError(f"The argument {name!r} must list only numbers or only strings.")
 
 
-def _write_floats(arg: Any, values: Array) -> None:
+def packed_floats(values: Array) -> list[Any]:
+    """`Argument.floats` in two pieces: its head, and a view of the values if they are float32."""
     with np.errstate(over="ignore"):
-        data = np.ascontiguousarray(values, "<f4").reshape(-1).data
-    arg.MergeFromString(b"".join([_FLOATS[data.nbytes].encode("latin-1"), data]))
+        data = raw_bytes(np.asarray(values, "<f4"))
+    return [_FLOATS[len(data)].encode("latin-1"), data]
+
+
+def _write_floats(arg: Any, values: Array) -> None:
+    arg.MergeFromString(b"".join(packed_floats(values)))
 
 
 def graph_from_proto(net: Any, depth: int = 0) -> Graph:

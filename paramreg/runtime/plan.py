@@ -211,11 +211,12 @@ class _Execution:
         result = kernel(*inputs)
 
         updated = {id(inputs[source]) for source, _ in definition.updates if source < len(inputs)}
-        shared = [other for other in inputs if id(other) not in updated]
         for value, output in zip(writes, result if type(result) is tuple else (result,)):
             if value in self._stores:
-                is_own = id(output) in updated  # It was taken from its cell, or copied.
-                cell = Cell(output, owned=True) if is_own else _adopted(output, shared)
+                if id(output) in updated:  # It was taken from its cell, or copied.
+                    cell = Cell(output, owned=True)
+                else:
+                    cell = _adopted(output, [x for x in inputs if id(x) not in updated])
                 name = self._stores[value]
                 self.homes[value] = cell
                 if value > self._latest.get(name, -1):  # Rewrites may reorder writes.

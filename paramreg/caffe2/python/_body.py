@@ -25,7 +25,7 @@ class Body:
         self._graph = graph
         self._serialized: bytes | None = None
         self._versions: Versions | None = None
-        self._defined: set[str] | None = None
+        self._defined: dict[str, None] | None = None
         self._op_count = 0
 
     @property
@@ -46,7 +46,10 @@ class Body:
     def hand_out(self) -> Any:
         """The `NetDef`, which the caller may edit now or later."""
         if self.proto is None:
-            self.proto = convert.graph_to_proto(self.graph())
+            blobs = {"inputs": tuple(self._inputs), "outputs": tuple(self._outputs)}
+            proto = convert.graph_to_proto(replace(self._graph, ops=(), **blobs))
+            convert.append_ops(proto, self._ops)
+            self.proto = proto
         self._defined = None
         return self.proto
 
@@ -78,8 +81,8 @@ class Body:
             self._versions = Versions(ops)
         return self._versions
 
-    def defined(self) -> set[str]:
-        """The external inputs, and every blob that an operator writes."""
+    def defined(self) -> dict[str, None]:
+        """The external inputs and every written blob. The collector would walk a set of them."""
         proto = self.proto
         if self._defined is None or (proto is not None and len(proto.op) != self._op_count):
             written: Iterable[str]
@@ -88,7 +91,7 @@ class Body:
             else:
                 written = [name for op in proto.op for name in op.output]
                 self._op_count = len(proto.op)
-            self._defined = {*self.inputs, *written}
+            self._defined = dict.fromkeys([*self.inputs, *written])
         return self._defined
 
     def add(self, kind: str, inputs: Sequence[str], outputs: Sequence[str], how: Settings) -> None:
@@ -102,9 +105,10 @@ class Body:
             self._op_count += 1
         for name in inputs:
             if name not in defined:
-                defined.add(name)
+                defined[name] = None
                 self.inputs.append(name)
-        defined.update(outputs)
+        for name in outputs:
+            defined[name] = None
 
     def extend(self, ops: Sequence[Op]) -> None:
         """Append operators, declaring no inputs."""

@@ -176,7 +176,7 @@ class Builder:
             if name in defined and name in body.inputs:
                 raise Caffe2AssertionError(f"The net {self} already has the input {name!r}.")
         body.inputs.extend(names)
-        defined.update(names)
+        defined.update(dict.fromkeys(names))
         references = [BlobReference(name, self) for name in names]
         return references[0] if len(references) == 1 else references
 

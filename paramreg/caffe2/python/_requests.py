@@ -21,16 +21,15 @@ class RequestLog:
     def __init__(self) -> None:
         self._fields: list[Any] = []
 
-    def note(
-        self, name: str, scope: str, own: str, route: tuple[Step, ...], site: Site, tags: Any
-    ) -> None:
-        """A request for `own` in `scope`, which took the `route` to the parameter `name`."""
-        self._fields += name, scope, own, route, site, tags
+    def note(self, name: str, asked: str, route: tuple[Step, ...], site: Site, tags: Any) -> None:
+        """A request for `asked`, whose scope took the `route` to that of the parameter `name`."""
+        self._fields += name, asked if route else "", route, site, tags
 
     def by_parameter(self) -> dict[str, list[Call]]:
         """The calls that reached each parameter, in order."""
         calls: dict[str, list[Call]] = {}
-        for name, scope, own, route, site, tags in zip(*[iter(self._fields)] * 6):
+        for name, asked, route, site, tags in zip(*[iter(self._fields)] * 5):
+            own = name.removeprefix(route[-1].result) if route else ""
             steps = tuple([Step(rule, target + own) for rule, target in route])
-            calls.setdefault(name, []).append(Call(scope + own, steps, site, tags))
+            calls.setdefault(name, []).append(Call(asked or name, steps, site, tags))
         return calls

@@ -110,7 +110,7 @@ class ModelHelper:
             info = self._create(name, shape, initializer, tags)
         elif info.shape is not None and info.shape != shape:
             self._require_same_shape(info, path + own, shape, site)
-        self._requests.note(name, path, own, steps, site, tags)
+        self._requests.note(name, path + own, steps, site, tags)
         return info.blob
 
     def _require_same_shape(self, info: ParameterInfo, asked: str, shape: Any, site: Site) -> None:
