@@ -11,7 +11,7 @@ from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.lookups import check_ids, take
-from paramreg.ops.segments import segment_sum, unique
+from paramreg.ops.segments import segment_sum
 from paramreg.ops.shapes import (
     Tensor,
     canonical_axis,
@@ -23,6 +23,7 @@ from paramreg.ops.shapes import (
     same_dtype,
     same_shape,
 )
+from paramreg.ops.unique import unique
 
 
 class _Scattering(KeepsDtype):

@@ -1,4 +1,4 @@
-"""Finding repeated ids, and summing the rows that share one."""
+"""Summing the rows that share an id."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from paramreg.graph import Array, Dim, DType, GradientSlice
-from paramreg.graph.types import FLOAT32, INT32, INT64, STRING
+from paramreg.graph.types import FLOAT32, INT64, STRING
 from paramreg.ops import jit
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
@@ -90,70 +90,6 @@ def _sum_rows(
     for i in range(first, last):
         if not started[i]:
             sums[i] = 0
-
-
-def unique(ids: Array) -> tuple[Array, Array]:
-    """The distinct values of a vector of ids in ascending order, and the place of each id there."""
-    bits = ids.size.bit_length()
-    top = int(ids.max()) if ids.size >= _FEW // 2 and ids.min() >= 0 else None
-    if top is not None and top >> 10 < ids.size and jit.worthwhile(work=32 * ids.size):
-        distinct, places = _unique_by_bits(jit.operand(ids, INT64), top // 64 + 1)
-        return distinct.astype(ids.dtype, copy=False), places
-    if top is None or top >> (63 - bits):
-        distinct, inverse = np.unique(ids, return_inverse=True)
-        return distinct, inverse.astype(INT32)
-    # Sorting ids with their positions in the low bits is several times faster than argsort.
-    keys = ids.astype(INT64) << bits
-    keys |= np.arange(ids.size)
-    keys.sort()
-    ordered = keys >> bits
-    is_first = np.ones(ids.size, bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
-    places = np.empty(ids.size, INT32)
-    places[keys & ((1 << bits) - 1)] = is_first.cumsum(dtype=INT32) - 1
-    return ordered[is_first].astype(ids.dtype, copy=False), places
-
-
-@jit.loop
-def _unique_by_bits(ids: Array, words: int) -> tuple[Array, Array]:
-    """With a bit set for each id, its place is the number of bits before its own."""
-    seen, before, count = np.zeros(words, np.int64), np.empty(words, np.int32), 0
-    for value in ids:
-        seen[value >> 6] |= 1 << (value & 63)
-    for word in range(words):
-        before[word] = count
-        count += jit.count_bits(seen[word])
-    distinct, places = np.empty(count, np.int64), np.empty(len(ids), np.int32)
-    for i, value in enumerate(ids):
-        word = value >> 6
-        places[i] = place = before[word] + jit.count_bits(seen[word] & ~(-1 << (value & 63)))
-        distinct[place] = value
-    return distinct, places
-
-
-@register_op
-class Unique(Operator):
-    """The distinct ids in ascending order, and optionally the place of each id among them."""
-
-    inputs = "indices:index"
-    outputs = "unique remapping?"
-    stops_gradient = True
-
-    def infer(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        require_integer_vector(ids, "indices")
-        return Tensor((None,), ids.dtype), Tensor(ids.shape, INT32)
-
-    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
-        return [dtypes[0], INT32]
-
-    def run(self, ids: Array) -> tuple[Array, Array]:
-        return unique(ids)
-
-    @classmethod
-    def examples(cls, draw: Draw) -> Iterator[Case]:
-        yield case(draw.ints(6, 9) - 2)
-        yield case(draw.ints(6, draw.dim(0, 9), dtype="int64"), outputs=2)
-        yield case(draw.ints(_FEW, 2 * _FEW), outputs=2)
 
 
 def _summed_type(values: Tensor, ids: Tensor, rows: Dim) -> Tensor:

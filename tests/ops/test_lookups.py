@@ -9,7 +9,8 @@ from paramreg.errors import ParamregError
 from paramreg.graph import Op, TensorType
 from paramreg.ops import bind, jit
 from paramreg.ops.lookups import check_ids
-from paramreg.ops.segments import segment_sum, unique
+from paramreg.ops.segments import segment_sum
+from paramreg.ops.unique import unique
 from paramreg.passes.gradients import Request, differentiate
 from tests.support.operators import dense, evaluate
 
