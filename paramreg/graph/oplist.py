@@ -10,14 +10,15 @@ from paramreg.graph.collector import collector_paused
 from paramreg.graph.nodes import Op, op_of
 
 _BATCH = 1 << 12
-_reading = threading.RLock()  # Threads may run one net.
+_lock = threading.RLock()  # Threads may run a net, also while it grows.
 
 
 class OpList:
     """Holds new operators as bare fields, and makes each an `Op` when they are first read.
 
     The garbage collector walks every `Op` again and again while a net grows. It never looks into
-    a tuple of strings twice, so the names wait in those.
+    a tuple of strings twice, so the names wait in those. No call stands between the statements
+    of one change, since Ctrl-C takes effect at calls.
     """
 
     __slots__ = ("_batches", "_fields", "_names", "_ops", "count")
@@ -42,13 +43,14 @@ class OpList:
         via: Sequence[str] = (),
     ) -> None:
         """Add the `Op` of these fields."""
-        self._names += *inputs, *outputs, *via
-        reads, writes = len(inputs), len(outputs)
-        self._fields += kind, reads, writes, len(via), args, site, is_gradient, seed, rest
-        self.count += 1
-        if len(self._names) > _BATCH:
-            self._batches.append(tuple(self._names))
-            self._names.clear()
+        fields = kind, len(inputs), len(outputs), len(via), args, site, is_gradient, seed, rest
+        with _lock:
+            self._names += *inputs, *outputs, *via
+            self._fields += fields
+            self.count += 1
+            if len(self._names) > _BATCH:
+                self._batches += [tuple(self._names)]
+                self._names = []
 
     def extend(self, ops: Iterable[Op]) -> None:
         """Add several operators."""
@@ -61,22 +63,26 @@ class OpList:
         self.count = len(self._ops)
 
     def read(self) -> list[Op]:
-        """The operators so far. The caller may replace some, but not change their number."""
+        """The operators so far. Replacing one in this list replaces it here."""
         if self._fields:
-            with _reading, collector_paused():
-                self._ops += self._made()
+            with _lock, collector_paused():
+                self._ops += list(self._waiting())
                 self._fields, self._names, self._batches = [], [], []
         return self._ops
 
     def __iter__(self) -> Iterator[Op]:
         """The operators, for one pass that keeps none."""
-        return itertools.chain(self._ops, self._made())
+        with _lock:
+            return itertools.islice(itertools.chain(self._ops.copy(), self._waiting()), self.count)
 
-    def _made(self) -> Iterator[Op]:
-        names, end = tuple(itertools.chain(*self._batches, self._names)), 0
-        rows = zip(*[iter(self._fields)] * 9)
-        for kind, reads, writes, via, args, site, is_gradient, seed, rest in rows:
-            inputs = names[end : (end := end + reads)]
-            outputs = names[end : (end := end + writes)]
-            asked = names[end : (end := end + via)] if via else ()
-            yield op_of((kind, inputs, outputs, args, site, is_gradient, seed, rest, asked))
+    def _waiting(self) -> Iterator[Op]:
+        return _made(self._fields, tuple(itertools.chain(*self._batches, self._names)))
+
+
+def _made(fields: list[Any], names: tuple[str, ...]) -> Iterator[Op]:
+    end = 0
+    for kind, reads, writes, via, args, site, is_gradient, seed, rest in zip(*[iter(fields)] * 9):
+        inputs = names[end : (end := end + reads)]
+        outputs = names[end : (end := end + writes)]
+        asked = names[end : (end := end + via)] if via else ()
+        yield op_of((kind, inputs, outputs, args, site, is_gradient, seed, rest, asked))

@@ -14,6 +14,7 @@ from paramreg.errors import Site, call_site
 from paramreg.graph import Op, TensorType
 from paramreg.model import BlobReference, ModelHelper
 from paramreg.model.blob import reference
+from paramreg.model.helper import transaction
 from paramreg.naming import current_scope
 from paramreg.params.agreement import Precedent
 
@@ -58,8 +59,10 @@ def stamped(layer: Callable[P, BlobReference]) -> Callable[P, BlobReference]:
 
         key = (kind, call_site(), given, kinds, *settings, *kwargs)
         name, stamp = current_scope() + name, model.stamps.get(key)
-        if stamp is not None and _applied(stamp, model, x.asked, name):
-            return reference(name, model.net)
+        if stamp is not None:
+            with transaction(model):
+                if _applied(stamp, model, x.asked, name):
+                    return reference(name, model.net)
         before = model.net.draft.added.count
         result = layer(*args, **kwargs)
         if stamp is None and model.net.draft.added.count == before + 1:

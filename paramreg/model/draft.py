@@ -226,7 +226,7 @@ class Draft:
         return self._versions
 
     def exported(self) -> tuple[Graph, bytes | None]:
-        """The graph as files hold it, with data inputs listed first, and its `Manifest` or None."""
+        """The graph as files hold it, data inputs first, and its encoded `Manifest` or None."""
         graph = self.graph()
         read = read_from_outside(graph.ops, graph.outputs)
         data = {name: kind for name, kind in self.input_types.items() if name in read}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from paramreg.errors import ParamregError, Site
-from paramreg.graph import Graph, Op
+from paramreg.graph import Graph, Op, TensorType
 from paramreg.model import manifest
 from paramreg.model.draft import Draft, Transaction
 from paramreg.params import Parameter, ParameterTags, Registry, Request
@@ -96,6 +96,9 @@ class InitDraft(Draft):
             if master := blobs[name].master:
                 names[master] = None
         return names
+
+    def declare_input(self, name: str, kind: TensorType) -> None:
+        raise ParamregError(f"An init net is never fed. Declare {name!r} with model.input().")
 
     def append(self, op: Op) -> None:
         registry = self.registry

@@ -135,7 +135,7 @@ class Resolver:
         for rules in self.sets:
             rules.seen.append(name)
         scope, slash, own = name.rpartition("/")
-        steps = self._by_scope.get(scope := scope + slash) or self._common_steps(scope)
+        steps = self._common_steps(scope + slash)
         if steps is None:
             steps, own = self.step_by_step(name), ""
         return name if not steps else steps[0].result + own if len(steps) == 1 else None

@@ -69,7 +69,7 @@ class Registry(Mapping[str, Parameter]):
         self._ids: dict[str, int] = {}
         self._unnumbered: list[str] = []
         self._history = History()
-        self._undo: list[tuple[str, Parameter | None, int]] = []
+        self._undo: list[tuple[str, Parameter | None, int | str]] = []
         self._open_transactions = 0
 
     __eq__ = object.__eq__
@@ -130,11 +130,13 @@ class Registry(Mapping[str, Parameter]):
 
     def requests(self, name: str) -> tuple[Request, ...]:
         """Internal: every request that reached a parameter, in order."""
-        return tuple(self._history.of(self[name].name))
+        with self.lock:
+            return tuple(self._history.of(self[name].name))
 
     def explain(self, name: str) -> str:
         """Each request for a parameter, its source line, and the rules that led it here."""
-        return self._history.explain(self[name])
+        with self.lock:
+            return self._history.explain(self[name])
 
     def request(self, request: Request, reuse: bool | None = None) -> Parameter:
         """Internal: the parameter that a request means, created if it is new."""
@@ -162,7 +164,8 @@ class Registry(Mapping[str, Parameter]):
         parameter = self.blobs.get(self.canonical(asked))
         if parameter is None or parameter.master:
             return None
-        request = self._history.of(parameter.name)[-1]
+        with self.lock:
+            request = self._history.of(parameter.name)[-1]
         like = agreement.first_declaration(request.name, request)
         is_plain = request.name == asked and not like.initializer.master
         return Precedent(request, like[1:]) if is_plain and like.type == parameter.type else None
@@ -188,11 +191,10 @@ class Registry(Mapping[str, Parameter]):
                         return None
                 found.append(name)
             for alias, name, (request, fields) in zip(asked, found, precedents):
-                earlier = len(history.of(name)) if self._open_transactions else 0
                 if name == alias:
-                    self._store(tuple.__new__(Parameter, (name, *fields)), None, earlier)
+                    self._store(tuple.__new__(Parameter, (name, *fields)), None, 0)
                 else:
-                    self._store(blobs[name].with_alias(alias), blobs[name], earlier)
+                    self._store(blobs[name].with_alias(alias), blobs[name], alias)
                     names[alias] = name
                 history.repeat(name, alias, resolver, request)
             return found
@@ -252,10 +254,10 @@ class Registry(Mapping[str, Parameter]):
                 self.declare(copy._replace(owner=name, stream_name=stream, shard=parameter.shard))
         return parameter
 
-    def _store(self, parameter: Parameter, before: Parameter | None, request_count: int) -> None:
+    def _store(self, parameter: Parameter, before: Parameter | None, since: int | str) -> None:
         name = parameter.name
         if self._open_transactions:
-            self._undo.append((name, before, request_count))
+            self._undo += [(name, before, since)]
         self.blobs[name] = parameter
         self.revision += 1
         if before is None:
@@ -272,9 +274,9 @@ class Registry(Mapping[str, Parameter]):
     def end(self, mark: int, *, keep: bool) -> None:
         """Internal: close the transaction that `begin` gave `mark` for; undo it unless `keep`."""
         while not keep and len(self._undo) > mark:
-            name, before, request_count = self._undo.pop()
+            name, before, since = self._undo.pop()
             self._forget(name, keep_id=before is not None)
-            del self._history.of(name)[request_count:]
+            self._history.take_back(name, since)
             if before is not None:
                 self._restore(before)
             else:

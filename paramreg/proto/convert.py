@@ -48,14 +48,18 @@ def graph_to_proto(graph: Graph, net: Any = None) -> Any:
 
 
 def append_ops(message: Any, ops: Iterable[Op], field: str = "op") -> None:
-    """Add operators to a message's repeated `OperatorDef` field."""
+    """Add operators to a message's repeated `OperatorDef` field: all of them, or none."""
     bulky: dict[int, Mapping[str, Any]] = {}
-    first = len(getattr(message, field))
-    wire.merge(message, _encoded(ops, wire.fields(message.__class__, field)[0], bulky))
-    for place, args in bulky.items():
-        added = getattr(message, field)[first + place]
-        for name, value in args.items():
-            write_argument(added.arg.add(), name, value)
+    listed = getattr(message, field)
+    first = len(listed)
+    try:
+        wire.merge(message, _encoded(ops, wire.fields(message.__class__, field)[0], bulky))
+        for place, args in bulky.items():
+            for name, value in args.items():
+                write_argument(listed[first + place].arg.add(), name, value)
+    except BaseException:
+        del listed[first:]
+        raise
 
 
 def _encoded(

@@ -151,3 +151,14 @@ def extracted(root):
 
 def test_extracted_predictor_matches_caffe2(caffe2):
     assert extracted("paramreg.caffe2") == caffe2(extracted, "caffe2")
+
+
+def test_a_conflict_names_the_first_line_though_the_initializer_chose_another_blob():
+    class Renaming(Initializer):
+        def create_param(self, param_name, init_net, shape):
+            return super().create_param(core.BlobReference(f"{param_name}_own"), init_net, shape)
+
+    model = ModelHelper("m")
+    model.create_param("w", [2], Renaming("ConstantFill"))
+    with pytest.raises(SharingError, match=r"created at .*test_model_helper\.py"):
+        model.create_param("w", [3], Renaming("ConstantFill"))

@@ -164,6 +164,11 @@ def test_operators_on_the_init_net_make_constants_and_join_initializers():
     assert model.param_info("two").tags == {"COMPUTED"}
 
 
+def test_an_init_net_takes_no_input():
+    with pytest.raises(pr.ParamregError, match="never fed"):
+        pr.ModelHelper("m").param_init_net.input("x", (2,))
+
+
 def test_a_users_operator_runs_and_differentiates():
     @pr.register_op
     class Triple(pr.Operator):

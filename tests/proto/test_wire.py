@@ -126,3 +126,11 @@ def test_damaged_bytes_fare_as_with_protobuf():
                 lambda d: convert.graph_from_proto(schema.NetDef.FromString(d)), data
             )
             assert outcome(lambda d: bulk.graph_of(*bulk.parse(d)), data) == expected, place
+
+
+def test_operators_that_cannot_all_be_written_leave_the_message_alone():
+    message = convert.graph_to_proto(Graph("net", (Op("First", (), ()),)))
+    ops = [Op("Relu", ("x",), ("y",))] * 3000
+    with pytest.raises(pr.ParamregError):
+        convert.append_ops(message, [*ops, Op("Last", (), (), {"value": object()})])
+    assert [op.type for op in message.op] == ["First"]

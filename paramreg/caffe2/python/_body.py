@@ -82,7 +82,7 @@ class Body:
         return self._versions
 
     def defined(self) -> dict[str, None]:
-        """The external inputs and every written blob. The collector would walk a set of them."""
+        """The external inputs and every written blob: a dict, which the collector passes over."""
         proto = self.proto
         if self._defined is None or (proto is not None and len(proto.op) != self._op_count):
             written: Iterable[str]
@@ -112,9 +112,9 @@ class Body:
 
     def extend(self, ops: Sequence[Op]) -> None:
         """Append operators, declaring no inputs."""
-        self._ops.extend(ops)
         if self.proto is not None:
             convert.append_ops(self.proto, ops)
+        self._ops.extend(ops)
         self._defined = None
 
     @contextmanager

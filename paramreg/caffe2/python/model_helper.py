@@ -109,14 +109,15 @@ class ModelHelper:
         if info is None:
             info = self._create(name, shape, initializer, tags)
         elif info.shape is not None and info.shape != shape:
-            self._require_same_shape(info, path + own, shape, site)
+            self._require_same_shape(name, path + own, shape, site)
         self._requests.note(name, path + own, steps, site, tags)
         return info.blob
 
-    def _require_same_shape(self, info: ParameterInfo, asked: str, shape: Any, site: Site) -> None:
+    def _require_same_shape(self, name: str, asked: str, shape: Any, site: Site) -> None:
+        info = self._parameters_info[name]
         old, new = dimensions(info.shape), None if shape is None else dimensions(shape)
         if old != new:
-            calls = self._requests.by_parameter().get(info.name)
+            calls = self._requests.by_parameter().get(name)
             first = f"created at {calls[0].site}" if calls else "created"
             raise Caffe2SharingError(
                 f"Two requests for the parameter {info.name!r} differ in shape:\n"
