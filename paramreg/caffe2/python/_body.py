@@ -46,8 +46,9 @@ class Body:
     def hand_out(self) -> Any:
         """The `NetDef`, which the caller may edit now or later."""
         if self.proto is None:
-            blobs = {"inputs": tuple(self._inputs), "outputs": tuple(self._outputs)}
-            proto = convert.graph_to_proto(replace(self._graph, ops=(), **blobs))
+            inputs, outputs = tuple(self._inputs), tuple(self._outputs)
+            header = replace(self._graph, ops=(), inputs=inputs, outputs=outputs)
+            proto = convert.graph_to_proto(header)
             convert.append_ops(proto, self._ops)
             self.proto = proto
         self._defined = None
