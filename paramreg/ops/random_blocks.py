@@ -104,8 +104,12 @@ class RandomFill(ElementwiseFill):
             from concurrent.futures import ThreadPoolExecutor
 
             share = -(-len(blocks) // threads)
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(make, [blocks[i : i + share] for i in range(0, len(blocks), share)]))
+            own, *others = (blocks[i : i + share] for i in range(0, len(blocks), share))
+            # Working here too spares a thread, and the wait until it has a core of its own.
+            with ThreadPoolExecutor(len(others)) as pool:
+                results = pool.map(make, others)
+                make(own)
+                list(results)
         return result
 
     @classmethod
