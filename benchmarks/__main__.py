@@ -44,7 +44,7 @@ class Bench:
         self.environment, self.rounds = os.environ | settings, rounds
 
     def best(self, *commands, pick=min, times=1):
-        """Per command, its least figure and peak memory; None if its peer is not installed."""
+        """Per command, the `pick` of its figures and of its peaks; None if it is not installed."""
         results = [[] for _ in commands]
         for _ in range(times * self.rounds):
             for found, command in zip(results, commands):
@@ -104,7 +104,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"of: {' '.join(WORKLOADS)} scaling import")
     parser.add_argument("--threads", type=int, default=min(4, os.cpu_count()))
     parser.add_argument(
-        "--rounds", type=int, default=3, help="processes per figure; the best counts"
+        "--rounds", type=int, default=3, help="processes per figure; scaling takes thrice as many"
     )
     options = parser.parse_args()
     bench = Bench(options.threads, options.rounds)
