@@ -1,19 +1,15 @@
 """A model's init net, which is a view of its registry, and that of one parameter."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from paramreg.errors import ParamregError, Site
 from paramreg.graph import Graph, Op, TensorType
-from paramreg.model import manifest
 from paramreg.model.draft import Draft, Transaction
 from paramreg.params import Parameter, ParameterTags, Registry, Request
 from paramreg.params.initializer import Recorded, with_stream
 from paramreg.params.registry import Change
 from paramreg.passes.partial import needed_for
 from paramreg.passes.shapes import infer_op
-from paramreg.proto import wire
-from paramreg.proto.convert import graph_to_proto
 
 
 def init_ops(registry: Registry, parameter: Parameter) -> list[Op]:
@@ -35,25 +31,15 @@ def all_init_ops(registry: Registry, parameters: Iterable[Parameter]) -> list[Op
     return ops
 
 
-def _proto(header: Graph, fills: Iterable[str]) -> Any:
-    net = graph_to_proto(header)
-    wire.merge(net, fills)
-    return net
-
-
 class CloneDraft(Draft):
     """The initializer of one parameter alone, which makes a blob of another name."""
 
     def __init__(self, name: str, parameter: Parameter, seed: int) -> None:
         blob = f"{name}/{parameter.name}"
         super().__init__(name, None, (blob,))
-        self._recipe = parameter.recipe()
-        self._names = blob, seed, parameter.stream_name or parameter.name
-        self.added.extend(self._recipe.expand(*self._names))
-
-    def to_proto(self) -> Any:
-        fill = self.added.count == 1 and self._recipe.encoded(*self._names)
-        return _proto(self.header, [fill]) if fill else super().to_proto()
+        self.added.extend(
+            parameter.recipe().expand(blob, seed, parameter.stream_name or parameter.name)
+        )
 
 
 class InitDraft(Draft):
@@ -77,17 +63,6 @@ class InitDraft(Draft):
             ops = tuple(all_init_ops(self.registry, parameters))
             self._snapshot = state, self.header.holding(ops)
         return self._snapshot[1]
-
-    def to_proto(self) -> Any:
-        registry, fills = self.registry, []
-        blobs = list(filter(None, map(registry.blobs.get, self.requested)))
-        for p in blobs:
-            fill = p.recipe().encoded(p.name, registry.seed, p.stream_name or p.name)
-            if fill is None or p.master:
-                return super().to_proto()
-            fills.append(fill)
-        described = manifest.describe(registry, blobs, {}, ())
-        return _proto(manifest.attached(self.header, described), fills)
 
     def registered(self) -> Iterable[str]:
         blobs, names = self.registry.blobs, dict[str, None]()

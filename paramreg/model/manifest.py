@@ -1,8 +1,5 @@
 """The `Manifest` message, in which the registry travels with a net."""
 
-import functools
-import itertools
-import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,21 +10,11 @@ from paramreg.errors import FormatError
 from paramreg.graph import Graph, Op, TensorType
 from paramreg.graph.types import as_dtype, as_shape
 from paramreg.params import Parameter, Registry
-from paramreg.proto import schema, wire
+from paramreg.proto import schema
 
 #: The argument of a `NetDef` that holds the manifest.
 ARGUMENT = "paramreg"
 VERSION = 1
-
-_Parameter, _Input, _Use = (
-    schema.message_class(f"paramreg.{name}") for name in ("Parameter", "Input", "AliasUse")
-)
-_PARAMETERS, _INPUTS, _USES = wire.fields(schema.Manifest, "parameters inputs alias_uses")
-_NAME, _ALIASES, _ONLY_ALIASED, _OWNER = wire.fields(_Parameter, "name aliases only_aliased owner")
-_OP, _INPUT, _ALIAS = wire.fields(_Use, "op input alias")
-_INPUT_NAME = wire.Field(_Input, "name")
-_VIA = operator.attrgetter("via")
-_at_input = functools.lru_cache(64)(_INPUT.integer)
 
 
 def describe(
@@ -39,49 +26,31 @@ def describe(
 ) -> bytes:
     """The serialized manifest of a net that uses these registered `blobs`."""
     frozen = set(map(registry.canonical, frozen))
-    # Most entries differ from an earlier one only in their names.
-    known: dict[object, str] = {}
-    pieces = [wire.encoded(schema.Manifest(version=VERSION))]
+    message = schema.Manifest(version=VERSION)
     for p in blobs:
-        name = p.name
-        key = (p.shape, p.dtype, p.is_opaque, p.tags, p.param_type, p.role, name in frozen)
-        text = known.get(key) or known.setdefault(key, _unnamed(p, name in frozen))
-        text = _NAME.text(name) + text
-        if p.aliases:
-            text += "".join(map(_ALIASES.text, p.aliases))
-        if p.only_aliased:
-            text += _ONLY_ALIASED.integer(1)
-        if p.owner:
-            text += _OWNER.text(p.owner)
-        pieces.append(_PARAMETERS[len(text)] + text)
+        entry = message.parameters.add(
+            name=p.name,
+            tags=sorted(p.tags),
+            aliases=p.aliases or None,
+            only_aliased=p.only_aliased or None,
+            param_type=p.param_type and p.param_type.name,
+            role=p.role or None,
+            owner=p.owner or None,
+            frozen=p.name in frozen or None,
+        )
+        _write_type(entry.type, p.type)
     for name, declared in inputs.items():
-        if declared not in known:
-            _write_type((entry := _Input()).type, declared)
-            known[declared] = wire.encoded(entry)
-        pieces.append(_INPUTS.nested(_INPUT_NAME.text(name) + known[declared]))
-    for index, op in itertools.compress(enumerate(ops), map(_VIA, ops)):
-        place, sources = _OP.integer(index), op.inputs
+        _write_type(message.inputs.add(name=name).type, declared)
+    for index, op in enumerate(ops):
         for position, asked in enumerate(op.via):
-            if asked != sources[position]:
-                text = place + _at_input(position) + _ALIAS.text(asked)
-                pieces.append(_USES[len(text)] + text)
-    return wire.joined(pieces)
+            if asked != op.inputs[position]:
+                message.alias_uses.add(op=index, input=position, alias=asked)
+    return bytes(message.SerializeToString())
 
 
 def attached(graph: Graph, described: bytes | None) -> Graph:
     """A net with its serialized manifest, if it has one."""
     return graph if described is None else replace(graph, args={**graph.args, ARGUMENT: described})
-
-
-def _unnamed(parameter: Parameter, is_frozen: bool) -> str:
-    entry = _Parameter(
-        tags=sorted(parameter.tags),
-        param_type=parameter.param_type and parameter.param_type.name,
-        role=parameter.role or None,
-        frozen=is_frozen or None,
-    )
-    _write_type(entry.type, parameter.type)
-    return wire.encoded(entry)
 
 
 def _write_type(message: Any, declared: TensorType) -> None:

@@ -12,11 +12,10 @@ from paramreg.graph import DType, Op, Shape, TensorType
 from paramreg.graph.nodes import op_of
 from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, caffe2_seed, stream_key
 from paramreg.graph.types import FLOAT16, FLOAT32
-from paramreg.ops import OPERATORS, Operator, bind, lookup
+from paramreg.ops import OPERATORS, bind, lookup
 from paramreg.ops.base import check_argument_names
 from paramreg.ops.given import conversion
 from paramreg.passes.shapes import infer_blobs
-from paramreg.proto.convert import FillEncoder
 
 #: The blob that a recipe makes. Its other blobs have numbers for names.
 RESULT = "value"
@@ -38,18 +37,6 @@ class Recipe:
             op = op_of((kind, inputs, outputs, args, None, False, own_seed, rest, ()))
             ops.append(with_stream(op, seed, stream_name, len(ops)))
         return ops
-
-    def encoded(self, name: str, seed: int, stream_name: str) -> str | None:
-        """A single fill, as a field of a `NetDef`. It takes a third of the time of `expand`."""
-        encoder, is_random = self._fill
-        key = stream_key(seed, stream_name, 0) if is_random else None
-        return encoder.encoded(name, key) if encoder else None
-
-    @functools.cached_property
-    def _fill(self) -> tuple[FillEncoder | None, bool]:
-        if len(self.ops) != 1 or {"values", STREAM_ARGUMENT} & self.ops[0].args.keys():
-            return None, False
-        return FillEncoder.of(self.ops[0]), OPERATORS.get(self.ops[0].type, Operator).is_random
 
 
 def _locals(name: str, blobs: Sequence[str]) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Graphs to Caffe2's messages and back, losing nothing that a file held."""
 
-import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,23 +9,14 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Array, Graph, Op, RawArgument
 from paramreg.graph.nodes import NO_ARGS
-from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, caffe2_seed
 from paramreg.graph.types import byte_string, raw_bytes
-from paramreg.proto import schema, wire
+from paramreg.proto import schema
 
 MAX_NESTING = 32
 _OP_FIELDS = frozenset({"input", "output", "type", "arg", "is_gradient_op"})
 _NET_FIELDS = frozenset({"name", "op", "arg", "external_input", "external_output"})
 _BULK = 64  # Lists longer than this become arrays.
-_PLAIN = {bool, int, float, str}
-
-_INPUT, _OUTPUT, _TYPE = wire.fields(schema.OperatorDef, "input output type")
-_ARGUMENT, _DEVICE = wire.fields(schema.OperatorDef, "arg device_option")
-_NAME, _INTS, _FLOATS = wire.fields(schema.Argument, "name ints floats")
-_SEED = wire.Field(schema.message_class("caffe2.DeviceOption"), "random_seed")
-_IS_GRADIENT = wire.encoded(schema.OperatorDef(is_gradient_op=True))
-_OPS = wire.Field(schema.NetDef, "op")
-_STREAM = _NAME.text(STREAM_ARGUMENT) + _INTS.integer(STREAM_VERSION)
+_FLOATS = schema.Argument.FLOATS_FIELD_NUMBER
 
 
 def graph_to_proto(graph: Graph, net: Any = None) -> Any:
@@ -35,138 +25,63 @@ def graph_to_proto(graph: Graph, net: Any = None) -> Any:
     if graph.rest:
         net.MergeFromString(graph.rest)
     net.name = graph.name
-    if graph.ops:
-        append_ops(net, graph.ops)
+    append_ops(net, graph.ops)
     if graph.seed is not None:
         net.device_option.random_seed = graph.seed
     for name, value in graph.args.items():
         write_argument(net.arg.add(), name, value)
-    if graph.inputs:
-        net.external_input.extend(graph.inputs)
+    net.external_input.extend(graph.inputs)
     net.external_output.extend(graph.outputs)
     return net
 
 
 def append_ops(message: Any, ops: Iterable[Op], field: str = "op") -> None:
     """Add operators to a message's repeated `OperatorDef` field: all of them, or none."""
-    bulky: dict[int, Mapping[str, Any]] = {}
     listed = getattr(message, field)
     first = len(listed)
     try:
-        wire.merge(message, _encoded(ops, wire.fields(message.__class__, field)[0], bulky))
-        for place, args in bulky.items():
-            for name, value in args.items():
-                write_argument(listed[first + place].arg.add(), name, value)
+        for op in ops:
+            _write_op(listed.add(), op)
     except BaseException:
         del listed[first:]
         raise
 
 
-def _encoded(
-    ops: Iterable[Op], field: wire.Field, bulky: dict[int, Mapping[str, Any]]
-) -> Iterator[str]:
-    """Each operator as a `field`. Arguments that are not worth copying go to `bulky` instead."""
-    # Most operators differ from an earlier one only in their blobs, so the rest is encoded once.
-    known: dict[object, str | None] = {}
-    alive = []  # So that the ids in `known` stay their own.
-    for place, (kind, inputs, outputs, args, _, is_gradient, seed, rest, _) in enumerate(ops):
-        text = ""
-        for name in inputs:
-            text += _INPUT[len(name)] + name
-        for name in outputs:
-            text += _OUTPUT[len(name)] + name
-        if not text.isascii():
-            text = "".join([*map(_INPUT.text, inputs), *map(_OUTPUT.text, outputs)])
-        key = (kind, id(args) if args else 0, is_gradient, rest)
-        common = known.get(key)
-        if common is None:
-            alive.append(args)
-            common = _without_arguments(kind, is_gradient, rest)
-            encoded = _plain_arguments(args, known)
-            if encoded is None:
-                bulky[place] = args
-            else:
-                common = known[key] = common + encoded
-        text += common
-        if seed is not None:
-            text += _device_option(seed)
-        yield field[len(text)] + text
+def op_to_proto(op: Op) -> Any:
+    """The `OperatorDef` of an operator."""
+    _write_op(message := schema.OperatorDef(), op)
+    return message
 
 
-class FillEncoder:
-    """Encodes a fill that has plain arguments again and again, for `NetDef.op`."""
-
-    def __init__(self, common: str) -> None:
-        self._common = common
-
-    @classmethod
-    def of(cls, op: Op) -> "FillEncoder | None":
-        """The encoder for an operator, if it has no inputs, one output and no seed."""
-        arguments = _plain_arguments(op.args, {})
-        if arguments is None or op.inputs or len(op.outputs) != 1 or op.seed is not None:
-            return None
-        return cls(_without_arguments(op.type, False, op.rest) + arguments)
-
-    def encoded(self, output: str, stream: int | None) -> str:
-        """The fill of another blob, from the stream of this key if it is random."""
-        text = _OUTPUT.text(output) + self._common
-        if stream is not None:
-            argument = _STREAM + _INTS.integer(stream)
-            option = _SEED.integer(caffe2_seed(stream))
-            text += f"{_ARGUMENT[len(argument)]}{argument}{_DEVICE[len(option)]}{option}"
-        return _OPS[len(text)] + text
-
-
-@functools.lru_cache(1 << 10)
-def _without_arguments(kind: str, is_gradient: bool, rest: bytes) -> str:
-    return rest.decode("latin-1") + _TYPE.text(kind) + _IS_GRADIENT * is_gradient
-
-
-def _device_option(seed: int) -> str:
-    if not 0 <= seed < 1 << 32:
-        raise ParamregError(f"A random_seed is from 0 to 2^32 - 1, not {seed}.")
-    return _DEVICE.nested(_SEED.integer(int(seed)))
-
-
-def _plain_arguments(args: Mapping[str, Any], known: dict[object, str | None]) -> str | None:
-    """The encoded arguments, unless one is an array or a net, which are not worth copying."""
-    text = ""
-    for name, value in args.items():
-        encoded = known.get(key := (name, id(value)))
-        if encoded is None:
-            fields = _argument(name, value)
-            if fields is None:
-                return None
-            encoded = known[key] = _ARGUMENT.nested(fields)
-        text += encoded
-    return text
-
-
-def _argument(name: str, value: Any) -> str | None:
-    if type(value) is tuple:  # Most are shapes.
-        fields = _NAME.text(name)
-        for item in value:
-            if type(item) is not int or item >> 63:
-                break
-            fields += _INTS.integer(item)
-        else:
-            return fields
-    if not _PLAIN.issuperset(map(type, value if type(value) is tuple else [value])):
-        return None
-    write_argument(argument := schema.Argument(), name, value)
-    return wire.encoded(argument)
+def _write_op(message: Any, op: Op) -> None:
+    if op.rest:
+        message.MergeFromString(op.rest)
+    message.type = op.type
+    if op.inputs:
+        message.input.extend(op.inputs)
+    message.output.extend(op.outputs)
+    for name, value in op.args.items():
+        write_argument(message.arg.add(), name, value)
+    if op.is_gradient:
+        message.is_gradient_op = True
+    if op.seed is not None:
+        if not 0 <= op.seed < 1 << 32:
+            raise ParamregError(f"A random_seed is from 0 to 2^32 - 1, not {op.seed}.")
+        message.device_option.random_seed = int(op.seed)
 
 
 def write_argument(arg: Any, name: str, value: Any) -> None:
     """Fill an empty `Argument`, choosing the field by the value's Python type."""
-    if isinstance(value, RawArgument):
-        arg.MergeFromString(value.data)
-    elif isinstance(value, float | np.floating):
-        arg.f = float(value)
-    elif isinstance(value, int | np.integer | np.bool_):
-        arg.i = int(value)
+    if isinstance(value, tuple | list):
+        _write_list(arg, name, value)
     elif isinstance(value, str | bytes):
         arg.s = byte_string(value)
+    elif isinstance(value, int | np.integer | np.bool_):
+        arg.i = int(value)
+    elif isinstance(value, float | np.floating):
+        arg.f = float(value)
+    elif isinstance(value, RawArgument):
+        arg.MergeFromString(value.data)
     elif isinstance(value, Graph):
         graph_to_proto(value, arg.n)
     elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
@@ -180,10 +95,12 @@ def write_argument(arg: Any, name: str, value: Any) -> None:
     arg.name = name
 
 
-def _write_list(arg: Any, name: str, items: list[Any]) -> None:
+def _write_list(arg: Any, name: str, items: Sequence[Any]) -> None:
     kinds = set(map(type, items))
-    if all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds):
-        arg.ints.extend(items if kinds == {int} else map(int, items))
+    if kinds == {int}:
+        arg.ints.extend(items)
+    elif all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds):
+        arg.ints.extend(map(int, items))
     elif all(issubclass(kind, int | float | np.number) for kind in kinds):
         _write_floats(arg, np.array(items, np.float64))
     elif all(issubclass(kind, str | bytes) for kind in kinds):
@@ -195,11 +112,20 @@ def _write_list(arg: Any, name: str, items: list[Any]) -> None:
         raise ParamregError(f"The argument {name!r} must list only numbers or only strings.")
 
 
+def field_header(number: int, size: int) -> bytes:
+    """What protobuf writes before the `size` bytes of a field, whose number is below 16."""
+    header = bytearray([number << 3 | 2])
+    while size > 0x7F:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*header, size])
+
+
 def packed_floats(values: Array) -> list[Any]:
-    """`Argument.floats` in two pieces: its head, and a view of the values if they are float32."""
+    """`Argument.floats` in two pieces: its header, and a view of the values if they are float32."""
     with np.errstate(over="ignore"):
         data = raw_bytes(np.asarray(values, "<f4"))
-    return [_FLOATS[len(data)].encode("latin-1"), data]
+    return [field_header(_FLOATS, len(data)), data]
 
 
 def _write_floats(arg: Any, values: Array) -> None:

@@ -2,7 +2,6 @@
 
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
-from paramreg.proto import bulk
 from paramreg.proto.schema import POOL, message_class
 
 DESCRIPTOR = POOL.FindFileByName("caffe2/proto/caffe2.proto")
@@ -15,7 +14,6 @@ DeviceOption = message_class("caffe2.DeviceOption")
 ExecutionStep = message_class("caffe2.ExecutionStep")
 MapFieldEntry = message_class("caffe2.MapFieldEntry")
 NetDef = message_class("caffe2.NetDef")
-NetDef.SerializeToString = bulk.serialize
 OperatorDef = message_class("caffe2.OperatorDef")
 PartitionInfo = message_class("caffe2.PartitionInfo")
 PlanDef = message_class("caffe2.PlanDef")

@@ -7,12 +7,11 @@ from paramreg import graph
 from paramreg.caffe2.errors import Caffe2RuntimeError
 from paramreg.caffe2.python._absent import absent
 from paramreg.caffe2.python._blobs import ONE_BLOB, BlobReference, GradientSlice, blob_name
-from paramreg.caffe2.python._operators import op_to_proto
 from paramreg.errors import ParamregError, did_you_mean
 from paramreg.graph import Op, TensorType
 from paramreg.ops.emit import Gradient
 from paramreg.passes.gradients import Request, Result, differentiate
-from paramreg.proto.convert import op_from_proto
+from paramreg.proto.convert import op_from_proto, op_to_proto
 
 _ONES = {"value": 1.0}
 

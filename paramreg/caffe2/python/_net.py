@@ -18,7 +18,6 @@ from paramreg.caffe2.python._body import Body
 from paramreg.caffe2.python._builder import Builder
 from paramreg.caffe2.python._operators import (
     argument_value,
-    op_to_proto,
 )
 from paramreg.errors import UnknownNameError
 from paramreg.graph import Graph, Op, TensorType, Versions
@@ -239,7 +238,7 @@ class Net(Builder):
 
 def _edited(op: Op, edit: Callable[[Any], None]) -> Op:
     """An operator after `edit` changed its `OperatorDef`."""
-    message = op_to_proto(op)
+    message = convert.op_to_proto(op)
     edit(message)
     return convert.op_from_proto(message)._replace(site=op.site)
 

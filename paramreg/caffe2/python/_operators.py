@@ -114,13 +114,6 @@ def require_in_scope(op_type: str) -> None:
         raise out_of_scope(f"The operator {op_type}", "int8 quantization")
 
 
-def op_to_proto(op: Op) -> Any:
-    """The `OperatorDef` of an operator."""
-    net = caffe2_pb2.NetDef()
-    convert.append_ops(net, [op])
-    return net.op[0]
-
-
 def CreateOperator(
     operator_type: str,
     inputs: Any,
@@ -137,6 +130,6 @@ def CreateOperator(
     kwargs.update(name=name, control_input=control_input, engine=engine, debug_info=debug_info)
     args, seed, rest = _read_settings(kwargs, device_option or CurrentDeviceScope())
     blobs = scoped_names(inputs), scoped_names(outputs)
-    message = op_to_proto(Op(operator_type, *blobs, args, seed=seed, rest=rest))
+    message = convert.op_to_proto(Op(operator_type, *blobs, args, seed=seed, rest=rest))
     message.arg.extend(arg or ())
     return message

@@ -1,11 +1,10 @@
-"""Our own wire bytes, against what protobuf makes of the same fields."""
+"""Our messages and bulk floats, against what protobuf makes of the same fields."""
 
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
 import paramreg as pr
-from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.graph import Graph, Op
 from paramreg.proto import bulk, convert, schema
 
@@ -80,14 +79,13 @@ def init_net(kind):
 
 
 def plainly(graph):
-    return bulk._serialized(convert.graph_to_proto(graph))
+    return convert.graph_to_proto(graph).SerializeToString()
 
 
 @pytest.mark.parametrize("kind", FILLS)
 def test_long_values_give_the_bytes_and_the_graph_that_protobuf_does(kind):
     net = init_net(kind)
-    data, graph = bulk._serialized(net), convert.graph_from_proto(net)
-    assert caffe2_pb2.NetDef.SerializeToString(net) == data
+    data, graph = net.SerializeToString(), convert.graph_from_proto(net)
     message, arrays = bulk.parse(data)
     assert (3 in arrays) == (kind != "twice")
     assert plainly(bulk.graph_of(message, arrays)) == plainly(graph)
@@ -110,7 +108,7 @@ def test_real_caffe2s_unpacked_floats_are_read_at_once(caffe2):
 
 
 def test_damaged_bytes_fare_as_with_protobuf():
-    whole, rng = bulk._serialized(init_net("values first")), np.random.default_rng(0)
+    whole, rng = init_net("values first").SerializeToString(), np.random.default_rng(0)
 
     def outcome(read, data):
         try:
