@@ -9,7 +9,7 @@ from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph import DType, Op, Shape, TensorType
 from paramreg.graph.types import FLOAT16, FLOAT32, FLOAT64, as_dtype, convert
 from paramreg.ops.arguments import dtype_code
-from paramreg.ops.given import given_ops
+from paramreg.ops.fills.given import given_ops
 from paramreg.params.initializer import Initializer, Recipe, call_text
 
 __all__ = [

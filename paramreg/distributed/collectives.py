@@ -8,10 +8,10 @@ from paramreg.distributed.world import owned_rows, world
 from paramreg.graph import Array
 from paramreg.graph.types import FLOAT32, FLOAT64, INT64, is_float
 from paramreg.ops import Operator, register_op
-from paramreg.ops.bags import scaled
-from paramreg.ops.lookups import check_ids, take
 from paramreg.ops.shapes import Tensor, require, require_integer
-from paramreg.ops.unique import unique
+from paramreg.ops.sparse.bags import scaled
+from paramreg.ops.sparse.lookups import check_ids, take
+from paramreg.ops.sparse.unique import unique
 
 
 class Collective(Operator):

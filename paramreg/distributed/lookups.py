@@ -7,7 +7,7 @@ from paramreg.errors import ParamregError
 from paramreg.graph import Op
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.emit import Emitter
-from paramreg.ops.lookups import Gather
+from paramreg.ops.sparse.lookups import Gather
 from paramreg.params import Parameter
 
 

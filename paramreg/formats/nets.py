@@ -13,7 +13,7 @@ from paramreg.graph.types import FLOAT32, FLOAT64
 from paramreg.model import ModelHelper, manifest
 from paramreg.model.init_net import init_ops
 from paramreg.model.net import Blobs
-from paramreg.ops.given import given_ops, with_exact_values
+from paramreg.ops.fills.given import given_ops, with_exact_values
 from paramreg.params import Parameter, ParameterTags, Registry, Role
 from paramreg.passes.shapes import with_types
 from paramreg.proto import schema

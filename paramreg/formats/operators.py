@@ -17,7 +17,7 @@ from paramreg.graph.types import BOOL
 from paramreg.ops import Operator, register_op
 from paramreg.ops.arguments import Strings
 from paramreg.ops.context import Context
-from paramreg.ops.counters import Mutex
+from paramreg.ops.control.counters import Mutex
 from paramreg.ops.shapes import require
 from paramreg.proto.schema import message_class
 

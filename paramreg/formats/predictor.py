@@ -10,7 +10,7 @@ from paramreg.errors import FormatError, listing
 from paramreg.formats import files, minidb
 from paramreg.formats.records import Bytes, first_key
 from paramreg.graph import Array, Graph, Op, Versions, fresh_name
-from paramreg.ops.given import given_ops
+from paramreg.ops.fills.given import given_ops
 from paramreg.proto.convert import graph_from_proto, graph_to_proto
 from paramreg.proto.schema import message_class
 

@@ -11,7 +11,7 @@ from paramreg.graph.oplist import OpList
 from paramreg.graph.versions import read_from_outside
 from paramreg.model import manifest
 from paramreg.naming import current_scope
-from paramreg.ops.given import with_exact_values
+from paramreg.ops.fills.given import with_exact_values
 from paramreg.params import Parameter, Registry
 from paramreg.passes import partial
 from paramreg.passes.shapes import infer_blobs, infer_op

@@ -16,7 +16,7 @@ from paramreg.model.blob import BlobReference, as_names, full_name, name_in, ref
 from paramreg.model.calls import Outcome, checked_call, outcomes, remember
 from paramreg.model.draft import Draft
 from paramreg.ops import OPERATORS, lookup
-from paramreg.ops.given import given_ops
+from paramreg.ops.fills.given import given_ops
 from paramreg.passes import partial
 from paramreg.passes.shapes import args_key
 from paramreg.proto import schema

@@ -14,7 +14,7 @@ from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, caffe2_seed,
 from paramreg.graph.types import FLOAT16, FLOAT32
 from paramreg.ops import OPERATORS, bind, lookup
 from paramreg.ops.base import check_argument_names
-from paramreg.ops.given import conversion
+from paramreg.ops.fills.given import conversion
 from paramreg.passes.shapes import infer_blobs
 
 #: The blob that a recipe makes. Its other blobs have numbers for names.

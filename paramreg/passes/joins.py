@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from paramreg.graph import Op
-from paramreg.ops.stepping import Update
+from paramreg.ops.updates.stepping import Update
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.shapes import args_key
 

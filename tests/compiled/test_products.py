@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from paramreg.ops import implicit, jit
-from paramreg.ops.products import product
+from paramreg.ops import jit
+from paramreg.ops.math.products import product
+from paramreg.ops.vision import implicit
 from tests.support.single import call
 
 pytest.importorskip("numba")

@@ -21,7 +21,7 @@ SECOND_ORDER_FAMILIES = (
     "linear",
     "conv",
     "arithmetic",
-    "mathematics",
+    "functions",
     "activations",
     "reductions",
     "sums",

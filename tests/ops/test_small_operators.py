@@ -6,8 +6,8 @@ import pytest
 from paramreg.errors import ParamregError
 from paramreg.graph import Graph, Op
 from paramreg.proto.convert import graph_from_proto, graph_to_proto
-from tests.ops.test_elementwise import caffe2_gradient_net, with_gradients
-from tests.ops.test_image import run
+from tests.ops.math.test_elementwise import caffe2_gradient_net, with_gradients
+from tests.ops.vision.test_image import run
 from tests.support.operators import evaluate, nodes
 from tests.support.peers import run_in_caffe2
 

@@ -6,7 +6,8 @@ import pytest
 import paramreg as pr
 from paramreg import optim
 from paramreg.caffe2.python import core, workspace
-from paramreg.ops import jit, segments, unwritten
+from paramreg.ops import jit
+from paramreg.ops.sparse import segments, unwritten
 from paramreg.runtime import plan
 from tests.support.models import assert_close, assert_same, values
 

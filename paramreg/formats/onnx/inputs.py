@@ -14,12 +14,12 @@ from paramreg.graph import UNKNOWN, Dim, DType, Op, TensorType
 from paramreg.graph.types import FLOAT32, INT32, INT64, as_dtype, as_shape, count
 from paramreg.model import Net
 from paramreg.ops import Operator, bind
-from paramreg.ops.broadcasting import Binary
-from paramreg.ops.conv import Conv, ConvTranspose
-from paramreg.ops.elementwise import Unary
-from paramreg.ops.geometry import Spatial
-from paramreg.ops.linear import FC
-from paramreg.ops.standardize import PerChannel
+from paramreg.ops.math.broadcasting import Binary
+from paramreg.ops.math.elementwise import Unary
+from paramreg.ops.math.linear import FC
+from paramreg.ops.nn.standardize import PerChannel
+from paramreg.ops.vision.conv import Conv, ConvTranspose
+from paramreg.ops.vision.geometry import Spatial
 from paramreg.passes.shapes import infer_op
 from paramreg.runtime.recurrent import RecurrentNetwork
 

@@ -12,7 +12,7 @@ from paramreg.caffe2.python import workspace as ours
 from paramreg.errors import listing
 from paramreg.graph import Graph, Versions, fresh_name
 from paramreg.ops import OPERATORS
-from paramreg.ops.given import given_ops, with_exact_values
+from paramreg.ops.fills.given import given_ops, with_exact_values
 from paramreg.proto import schema
 from paramreg.proto.convert import append_ops, graph_to_proto
 

@@ -8,7 +8,7 @@ from paramreg.errors import ParamregError
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.images import channels_first, in_order
 from paramreg.formats.onnx.translators.table import Results, family, translates
-from paramreg.ops.geometry import ROUND_UP, SAME, Axis
+from paramreg.ops.vision.geometry import ROUND_UP, SAME, Axis
 
 
 def _ranks(name: str) -> str:

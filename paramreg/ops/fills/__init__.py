@@ -1,0 +1,3 @@
+"""Operators that make a tensor from their arguments."""
+
+from paramreg.ops.fills import constant, given, random

@@ -1,0 +1,230 @@
+"""Sums and means over bags: runs of consecutive rows or ids, whose sizes `lengths` lists."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from paramreg.errors import ParamregError
+from paramreg.graph import Array, DType, GradientSlice
+from paramreg.graph.types import FLOAT16, FLOAT32, INT32, INT64
+from paramreg.ops import jit
+from paramreg.ops.base import Operator, register_op
+from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.context import require_room
+from paramreg.ops.emit import Backward, Gradients
+from paramreg.ops.shapes import (
+    Tensor,
+    require,
+    require_float,
+    require_integer_vector,
+    require_rank,
+    same_dim,
+)
+from paramreg.ops.sparse.lookups import check_ids, take
+from paramreg.ops.sparse.segments import segment_sum
+
+_NO_WEIGHTS = np.zeros(0, FLOAT32)
+
+
+def check_lengths(lengths: Array, total: int | None = None) -> Array:
+    """`lengths` as int64, refusing negative ones and, if `total` is given, any other sum."""
+    lengths = lengths.astype(INT64, copy=False)
+    if lengths.size and lengths.min() < 0:
+        raise ParamregError(f"lengths must not be negative, but one is {lengths.min()}")
+    if total is None:
+        require_room("the result", int(lengths.sum(dtype=float)) * INT32.itemsize)
+    elif lengths.max(initial=0) > total or lengths.sum() != total:
+        found = sum(lengths.tolist())
+        raise ParamregError(f"the lengths add up to {found}, but there are {total} entries")
+    return lengths
+
+
+def scaled(rows: Array, factors: Array) -> Any:
+    """Each row times its factor."""
+    return rows * factors.astype(rows.dtype, copy=False).reshape(-1, *[1] * (rows.ndim - 1))
+
+
+def averaged(sums: Array, lengths: Array) -> Any:
+    """Each row divided by its length, unless that is zero."""
+    return scaled(sums, 1 / np.maximum(lengths, 1))
+
+
+def _bag_numbers(lengths: Array) -> Array:
+    return np.arange(len(lengths), dtype=INT32).repeat(lengths)
+
+
+@jit.shared
+def _sum_bags(
+    first: int, last: int, table: Array, ids: Array, weights: Array, ends: Array, sums: Array
+) -> None:
+    """Scattered rows miss the cache, so it asks for the start of each some ids ahead."""
+    for bag in range(first, last):
+        total = sums[bag]
+        total[:] = 0
+        for i in range(ends[bag - 1] if bag else 0, ends[bag]):
+            ahead = table[ids[min(i + 16, len(ids) - 1)]]
+            jit.prefetch_row(ahead.ctypes.data, table.strides[0])
+            row, weight = table[ids[i]], weights[i] if len(weights) else np.float32(1)
+            for j in range(len(row)):
+                total[j] += weight * row[j]
+
+
+class _Pooling(Operator):
+    """Takes data, then weights if `weighted`, then ids if `sparse`, then lengths."""
+
+    checks_values = True
+    sparse: ClassVar[bool] = False
+    weighted: ClassVar[bool] = False
+    mean: ClassVar[bool] = False
+
+    def result_dtype(self, dtype: DType) -> DType:
+        """Lookups in a float16 table give float32, as in Caffe2."""
+        return FLOAT32 if self.sparse and dtype == FLOAT16 else dtype
+
+    def infer(self, data: Tensor, *rest: Tensor) -> Tensor:
+        require(data.rank, "data must have at least one axis")
+        require_integer_vector(rest[-1], "lengths")
+        if self.sparse:
+            require_integer_vector(rest[-2], "indices")
+        result = Tensor((*rest[-1].shape, *data.shape[1:]), self.result_dtype(require_float(data)))
+        if self.weighted:
+            require_rank(rest[0], "weights", 1)
+            require_float(result, rest[0])
+            entries = rest[-2] if self.sparse else data
+            same_dim("the numbers of weights and of entries", rest[0].shape[0], entries.shape[0])
+        return result
+
+    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
+        return [None if dtypes[0] is None else self.result_dtype(dtypes[0])]
+
+    def run(self, data: Array, *rest: Array) -> Any:
+        ids = check_ids(rest[-2], len(data)) if self.sparse else np.arange(len(data))
+        lengths = check_lengths(rest[-1], len(ids))
+        work = len(ids) * data.shape[1] if data.ndim == 2 else 0
+        if data.flags.c_contiguous and jit.worthwhile(data, work=work):
+            sums = np.empty((len(lengths), data.shape[1]), FLOAT32)
+            weights = rest[0].reshape(len(ids)) if self.weighted else _NO_WEIGHTS
+            operands = map(jit.operand, (data, ids, weights))
+            _sum_bags(len(sums), jit.parts(work), *operands, lengths.cumsum(), sums)
+        else:
+            rows = take(data, ids) if self.sparse else data
+            rows = rows.astype(self.result_dtype(data.dtype), copy=False)
+            rows = scaled(rows, rest[0]) if self.weighted else rows
+            sums = segment_sum(rows, _bag_numbers(lengths), len(lengths))
+        return averaged(sums, lengths) if self.mean else sums
+
+    def gradient(self, g: Backward) -> Gradients:
+        data, lengths, ids = g.inputs[0], g.inputs[-1], g.inputs[-2:-1] if self.sparse else ()
+        family = "SparseLengthsIndicesInGradient" if self.sparse else "Lengths"
+        for_weights = None
+        if not self.weighted:
+            kind = "MeanGradient" if self.mean else "SumGradient"
+            rows = g.add(family + kind, [g.grad(), lengths, *ids])
+        elif g.needs[1]:
+            inputs = [g.inputs[1], g.grad(), lengths, data, *ids]
+            rows, for_weights = g.add(family + "WeightedSumWithMainInputGradient", inputs, 2)
+        else:
+            rows = g.add(family + "WeightedSumGradient", [g.inputs[1], g.grad(), lengths, *ids])
+        if not self.sparse:
+            return [rows, for_weights]
+        is_half = g.type_of(data).dtype == FLOAT16
+        g.listed.add(for_table := GradientSlice(ids[0], g.FloatToHalf([rows]) if is_half else rows))
+        return [for_table, for_weights]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        for rank in range(3):
+            lengths = draw.rng.permutation(np.array([0, 1, draw.dim()], INT32))
+            total = int(lengths.sum())
+            data = draw.floats(4 if cls.sparse else total, *draw.shape(rank))
+            weights = [draw.floats(total)] * cls.weighted
+            ids = [draw.ints(4, total, dtype=draw.choice(["int32", "int64"]))] * cls.sparse
+            yield case(data, *weights, *ids, lengths)
+
+
+class _WeightedPooling(_Pooling):
+    weighted = True
+    #: Caffe2 needs it to differentiate the weights. Here they always can be.
+    grad_on_weights: bool = False
+
+
+@register_op
+class LengthsSum(_Pooling):
+    """The sum of each bag of rows."""
+
+    inputs = "data lengths:index"
+
+
+@register_op
+class LengthsMean(_Pooling):
+    """The mean of each bag of rows, or zeros for an empty bag."""
+
+    inputs = "data lengths:index"
+    mean = True
+
+
+@register_op
+class LengthsWeightedSum(_WeightedPooling):
+    """The weighted sum of each bag of rows."""
+
+    inputs = "data weights lengths:index"
+
+
+@register_op
+class SparseLengthsSum(_Pooling):
+    """The sum of the table's rows for each bag of ids."""
+
+    inputs = "data:table indices:index lengths:index"
+    sparse = True
+
+
+@register_op
+class SparseLengthsMean(_Pooling):
+    """The mean of the table's rows for each bag of ids, or zeros for an empty bag."""
+
+    inputs = "data:table indices:index lengths:index"
+    sparse = mean = True
+
+
+@register_op
+class SparseLengthsWeightedSum(_WeightedPooling):
+    """The weighted sum of the table's rows for each bag of ids."""
+
+    inputs = "data:table weights indices:index lengths:index"
+    sparse = True
+
+
+class _Numbering(Operator):
+    inputs = "lengths:index"
+    stops_gradient = True
+    checks_values = True
+
+    def infer(self, lengths: Tensor) -> Tensor:
+        require_integer_vector(lengths, "lengths")
+        return Tensor((None,), INT32)
+
+    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
+        return [INT32]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.ints(4, 5))
+
+
+@register_op
+class LengthsToSegmentIds(_Numbering):
+    """The number of each entry's bag: lengths [2, 0, 1] give [0, 0, 2]."""
+
+    def run(self, lengths: Array) -> Array:
+        return _bag_numbers(check_lengths(lengths))
+
+
+@register_op
+class LengthsRangeFill(_Numbering):
+    """The place of each entry in its bag: lengths [2, 0, 1] give [0, 1, 0]."""
+
+    def run(self, lengths: Array) -> Array:
+        lengths = check_lengths(lengths)
+        starts = (lengths.cumsum() - lengths).repeat(lengths)
+        return np.asarray(np.arange(len(starts)) - starts, INT32)

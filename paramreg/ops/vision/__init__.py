@@ -1,0 +1,3 @@
+"""Convolution, pooling and the other operators on images."""
+
+from paramreg.ops.vision import conv, geometry, image, padding, pooling, resizing
