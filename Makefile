@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 DESCRIPTORS := paramreg/proto/descriptors.binpb
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos $(sort $(wildcard protos/*.proto protos/*/*/*.proto))
 
-.PHONY: demo test lint protos docs bench clean
+.PHONY: demo test lint peers protos docs bench clean
 
 # Its products are too small to gain from threads, which stall on a busy machine.
 demo: $(VENV)/has-examples
@@ -20,6 +20,9 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/lint-imports
 	$(PROTOC) --descriptor_set_out=$(VENV)/descriptors.binpb
 	@cmp $(VENV)/descriptors.binpb $(DESCRIPTORS) || { echo "Run 'make protos'."; exit 1; }
+
+peers:
+	.ci/peers $(ARGS)
 
 protos: $(VENV)/has-lint
 	$(PROTOC) --descriptor_set_out=$(DESCRIPTORS)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.peers import SHARED, Peer, absent
+from tests.support.peers import SHARED, Peer
 
 if os.environ.get("PYTEST_XDIST_WORKER"):  # Workers would fight over the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -29,6 +29,6 @@ def torch():
 @pytest.fixture(scope="session")
 def shared():
     """The folder of public models and peer scripts beside the checkout."""
-    if not (SHARED / "models").is_dir():
-        absent("../shared is absent")
+    if not SHARED.is_dir():
+        pytest.skip("../shared is absent, as in a plain clone")
     return SHARED

@@ -37,7 +37,7 @@ class Peer:
 
     def __init__(self, name):
         if not (PEERS / name / "ready").exists():
-            absent(f"the {name} peer is not installed; run ../shared/peers/setup {name}")
+            absent(f"the {name} peer is not installed; run 'make peers'")
         self.python = str(PEERS / name / "bin" / "python")
         self.process = None
 
