@@ -32,6 +32,8 @@ class Environment:
     max_memory: float | None = None
     #: In a Caffe2 workspace: every blob by name, for operators such as Load with `load_all`.
     blobs: MutableMapping[str, Any] | None = None
+    #: That Caffe2 workspace itself, for Python operators.
+    workspace: object = None
     #: The folder that operators take relative paths from.
     root_folder: str = "."
 

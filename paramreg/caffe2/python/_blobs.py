@@ -1,6 +1,5 @@
 """References to blobs, and the names that they stand for."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,11 +13,8 @@ class BlobReference:
     def __init__(self, name: object, net: Any = None) -> None:
         self._name = name if type(name) is str else blob_name(name)
         self._from_net = net
-
-    @functools.cached_property
-    def meta(self) -> dict[str, Any]:
-        """Whatever the program wants to note about the blob."""
-        return {}
+        #: Whatever the program wants to note about the blob.
+        self.meta: dict[str, Any] = {}
 
     def __hash__(self) -> int:
         return hash(self._name)
@@ -100,21 +96,11 @@ def ScopedBlobReference(name: str | bytes, net: Any = None) -> BlobReference:
 
 def scoped_names(blobs: Any) -> tuple[str, ...]:
     """The full names of an operator's inputs or outputs: one blob, or a sequence of them."""
-    kind = type(blobs)
-    if kind is BlobReference:
-        return (blobs._name,)
-    if kind is str:
-        return (CurrentNameScope() + blobs,)
-    if kind is not list and (isinstance(blobs, ONE_BLOB) or not hasattr(blobs, "__iter__")):
+    if isinstance(blobs, ONE_BLOB) or not hasattr(blobs, "__iter__"):
         blobs = [blobs]
     names = []
     for blob in blobs:
-        if isinstance(blob, BlobReference):
-            names.append(blob._name)
-        elif type(blob) is str:
-            names.append(CurrentNameScope() + blob)
-        elif isinstance(blob, str | bytes):
-            names.append(ScopedName(blob))
-        else:
+        if not isinstance(blob, ONE_BLOB):
             raise Caffe2TypeError(f"A blob is a string or a BlobReference, not {blob!r:.60}.")
+        names.append(blob._name if isinstance(blob, BlobReference) else ScopedName(blob))
     return tuple(names)

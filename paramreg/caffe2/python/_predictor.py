@@ -7,8 +7,8 @@ import numpy as np
 
 from paramreg.caffe2.errors import Caffe2RuntimeError
 from paramreg.caffe2.python import core
-from paramreg.caffe2.python._blob_store import EMPTY, CreatedNet, Workspace, fetched, stored
 from paramreg.caffe2.python._blobs import blob_name
+from paramreg.caffe2.python._workspace import EMPTY, CreatedNet, Workspace, fetched, stored
 from paramreg.errors import listing
 from paramreg.graph import Graph
 from paramreg.ops import OPERATORS, Operator

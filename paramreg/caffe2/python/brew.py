@@ -24,7 +24,7 @@ from paramreg.caffe2.python.helpers import fc as _fc
 from paramreg.caffe2.python.helpers.arg_scope import arg_scope, get_current_scope
 from paramreg.caffe2.python.helpers.common import Helper
 from paramreg.caffe2.python.model_helper import ModelHelper
-from paramreg.errors import ParamregError, blamed, call_site, did_you_mean
+from paramreg.errors import ParamregError, did_you_mean
 
 _BUILT_IN = {
     algebra: "arg_min batch_mat_mul mat_mul reduce_sum sub sum transpose",
@@ -69,7 +69,6 @@ def has_helper(helper_or_helper_name: Helper | str) -> bool:
 
 def _with_defaults(helper: Helper) -> Helper:
     name, declared = helper.__name__, inspect.signature(helper).parameters
-    is_built_in = helper.__module__.startswith("paramreg.")
     takes_any = any(p.kind is p.VAR_KEYWORD for p in declared.values())
     positional = [p.name for p in declared.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 
@@ -81,20 +80,10 @@ def _with_defaults(helper: Helper) -> Helper:
         defaults = model.arg_scope
         if not takes_any:
             defaults = {key: value for key, value in defaults.items() if key in declared}
-        if scoped := get_current_scope().get(name):
-            defaults = {**defaults, **scoped}
-        given = positional[: len(args)]
-        if not defaults.keys().isdisjoint(given):
-            defaults = {key: value for key, value in defaults.items() if key not in given}
-        if kwargs:
-            defaults = {**defaults, **kwargs}
-        if not is_built_in:
-            return helper(*args, **defaults)
-        token = blamed.set(call_site())  # Finds the caller's line once for all the helper adds.
-        try:
-            return helper(*args, **defaults)
-        finally:
-            blamed.reset(token)
+        defaults = {**defaults, **get_current_scope().get(name, {})}
+        for key in positional[: len(args)]:
+            defaults.pop(key, None)
+        return helper(*args, **defaults | kwargs)
 
     return call
 

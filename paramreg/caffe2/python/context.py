@@ -27,7 +27,7 @@ class Managed(ContextDecorator):
 
     @classmethod
     def innermost(cls: type[_Self]) -> _Self | None:
-        """Internal: the last instance that was entered and not left."""
+        """The last instance that was entered and not left."""
         for other in _entered.get()[::-1]:
             if isinstance(other, cls):
                 return other

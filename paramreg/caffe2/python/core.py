@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import paramreg.formats  # noqa: F401 (registers the operators that read and write files)
+import paramreg.formats
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python._backward import GradientRegistry
 from paramreg.caffe2.python._blobs import (
@@ -19,41 +19,7 @@ from paramreg.caffe2.python._operators import CreateOperator
 from paramreg.caffe2.python._steps import ExecutionStep, Plan, execution_step, to_execution_step
 from paramreg.caffe2.python.scope import DeviceScope, NameScope
 from paramreg.ops import OPERATORS
-
-__all__ = [
-    "BlobReference",
-    "C",
-    "CreateOperator",
-    "CreatePythonOperator",
-    "DataType",
-    "DeviceOption",
-    "DeviceScope",
-    "ExecutionStep",
-    "GetGlobalInitArgs",
-    "GlobalInit",
-    "GradientRegistry",
-    "GradientSlice",
-    "InferBlobDevices",
-    "InferOpBlobDevices",
-    "InferOpBlobDevicesAsDict",
-    "IsGPUDeviceType",
-    "IsOperator",
-    "IsOperatorWithEngine",
-    "NameScope",
-    "Net",
-    "Plan",
-    "ScopedBlobReference",
-    "ScopedName",
-    "as_graph",
-    "device_option_equal",
-    "execution_step",
-    "get_net_name",
-    "get_output_producers",
-    "get_ssa",
-    "get_undefined_blobs",
-    "output_to_list",
-    "to_execution_step",
-]
+from paramreg.ops.control.python import register_functions
 
 #: What programs use of Caffe2's extension module through `core`.
 C = SimpleNamespace(Mode=Mode, create_db=create_db)
@@ -85,9 +51,7 @@ def CreatePythonOperator(
     **kwargs: Any,
 ) -> Any:
     """The `OperatorDef` of what `Net.Python` adds."""
-    from paramreg.caffe2.python._callbacks import token_for
-
-    token = token_for(f, grad_f, pass_workspace)
+    token = register_functions(f, grad_f, pass_workspace)
     return CreateOperator("Python", inputs, outputs, token=token, **kwargs)
 
 

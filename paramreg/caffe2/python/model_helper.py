@@ -14,7 +14,6 @@ from paramreg.caffe2.errors import (
 from paramreg.caffe2.python import core, scope
 from paramreg.caffe2.python._extract import ExtractPredictorNet
 from paramreg.caffe2.python._requests import RequestLog
-from paramreg.caffe2.python.helpers.db_input import db_input
 from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags, dimensions
 from paramreg.caffe2.python.modeling.parameter_sharing import (
     Caffe2SharingError,
@@ -256,7 +255,8 @@ class ModelHelper:
     ) -> Any:
         """Open a database, and read one batch from it in each run."""
         require(not unused_blob_in, "To read from a reader, call model.net.TensorProtosDBInput.")
-        return db_input(self, blob_out, batch_size, db, db_type)
+        reader = self.CreateDB(f"dbreader_{db}", db, db_type)
+        return self.net.TensorProtosDBInput(reader, blob_out, batch_size=batch_size)
 
     def GetCompleteNet(self) -> core.Net:
         """Both nets as one, which `ConstructInitTrainNetfromNet` can split again."""

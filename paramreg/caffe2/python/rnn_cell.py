@@ -4,15 +4,211 @@ import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from paramreg.caffe2.errors import require
+from paramreg.caffe2.errors import Caffe2ValueError, require
 from paramreg.caffe2.python import brew, core
 from paramreg.caffe2.python._absent import stand_ins
-from paramreg.caffe2.python._cells import MultiRNNCell, RNNCell, pinned
 from paramreg.caffe2.python.helpers.common import Blob, constant, parameter
 from paramreg.caffe2.python.model_helper import ModelHelper
 from paramreg.caffe2.python.modeling.parameter_sharing import ParameterSharing
+from paramreg.caffe2.python.recurrent import recurrent_net
 
-__all__ = ["LSTM", "GatedCell", "LSTMCell", "LSTMInitializer", "MultiRNNCell", "RNNCell"]
+
+def pinned(blob: Blob) -> Blob:
+    """A reference for a name, so that the scopes that are entered later leave it alone."""
+    return core.ScopedBlobReference(blob) if isinstance(blob, str | bytes) else blob
+
+
+class RNNCell:
+    """One step of a recurrent layer.
+
+    A subclass defines `apply_override` and `get_state_names_override`. It can move the work
+    that needs no state, and so can be done for all steps at once, to `prepare_input`.
+    """
+
+    def __init__(
+        self, name: str | None = None, forward_only: bool = False, initializer: Any = None
+    ) -> None:
+        self.name, self.forward_only, self.initializer = name, forward_only, initializer
+        self.recompute_blobs: list[Blob] = []
+
+    def scope(self, name: str) -> str:
+        """`name` under the cell's name."""
+        return name if self.name is None else f"{self.name}/{name}"
+
+    def create_states(self, model: ModelHelper) -> list[Blob]:
+        """Parameters for the initial states."""
+        if self.initializer is None:
+            raise Caffe2ValueError(f"{type(self).__name__} needs initial states or an initializer.")
+        with core.NameScope(self.name):
+            return list(self.initializer.create_states(model))
+
+    def apply_over_sequence(
+        self,
+        model: ModelHelper,
+        inputs: Blob,
+        seq_lengths: Blob = None,
+        initial_states: Sequence[Blob] | None = None,
+        outputs_with_grads: Sequence[int] | None = None,
+    ) -> tuple[Blob, tuple[Blob, ...]]:
+        """The output at every step and, for each state, all its steps and its last one."""
+        names = self.get_state_names()
+        if initial_states is None:
+            initial_states = self.create_states(model)
+        if len(initial_states) != len(names):
+            raise Caffe2ValueError(
+                f"{type(self).__name__} needs {len(names)} initial states, "
+                f"not {len(initial_states)}."
+            )
+        sequence = self.prepare_input(model, inputs)
+        step = ModelHelper(self.name, init_params=model.init_params, param_model=model)
+        input_t, timestep, *before = step.net.AddScopedExternalInputs(
+            "input_t", "timestep", *(f"{name}_prev" for name in names)
+        )
+        after = self._apply(step, input_t, seq_lengths, before, timestep)
+        step.net.AddExternalOutput(*(s for s in after if s not in step.net.external_outputs))
+        states = recurrent_net(
+            model.net,
+            step.net,
+            [(input_t, sequence)],
+            list(zip(before, initial_states)),
+            dict(zip(before, after)),
+            timestep,
+            self.name,
+        )
+        return self._prepare_output_sequence(model, states), states
+
+    def apply(
+        self, model: ModelHelper, input_t: Blob, seq_lengths: Blob, states: Any, timestep: Blob
+    ) -> tuple[Blob, Any]:
+        """Add one step to `model`. Returns its output and the new states."""
+        new = self._apply(model, self.prepare_input(model, input_t), seq_lengths, states, timestep)
+        return self._prepare_output(model, new), new
+
+    def _apply(
+        self,
+        model: ModelHelper,
+        input_t: Blob,
+        seq_lengths: Blob,
+        states: Any,
+        timestep: Blob,
+        extra_inputs: Any = None,
+    ) -> Any:
+        given = pinned(input_t), pinned(seq_lengths), list(map(pinned, states)), pinned(timestep)
+        extra = [[(pinned(blob), size) for blob, size in extra_inputs]] if extra_inputs else []
+        with core.NameScope(self.name):
+            return self.apply_override(model, *given, *extra)
+
+    def apply_override(self, model: ModelHelper, *step: Any, **_: Any) -> Any:
+        """The new states, from the input, the lengths, the old states and the time step."""
+        raise NotImplementedError
+
+    def prepare_input(self, model: ModelHelper, input_blob: Blob) -> Blob:
+        """What the steps take in place of the input."""
+        return input_blob
+
+    def get_output_state_index(self) -> int:
+        """Which state is the output."""
+        return 0
+
+    def get_state_names(self) -> Sequence[str]:
+        """The states' names, under the cell's."""
+        return [self.scope(name) for name in self.get_state_names_override()]
+
+    def get_state_names_override(self) -> Sequence[str]:
+        """The states' own names."""
+        raise NotImplementedError
+
+    def get_output_dim(self) -> int:
+        """The size of the output."""
+        raise NotImplementedError
+
+    def _prepare_output(self, model: ModelHelper, states: Sequence[Blob]) -> Blob:
+        return states[self.get_output_state_index()]
+
+    def _prepare_output_sequence(self, model: ModelHelper, states: Sequence[Blob]) -> Blob:
+        return states[2 * self.get_output_state_index()]
+
+
+class MultiRNNCell(RNNCell):
+    """A stack of cells. Each layer in `residual_output_layers` adds its input to its output."""
+
+    def __init__(
+        self,
+        cells: Sequence[RNNCell],
+        residual_output_layers: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.cells, self.residual_output_layers = cells, residual_output_layers or []
+
+    def create_states(self, model: ModelHelper) -> list[Blob]:
+        """Each layer's initial states."""
+        states = []
+        for index, cell in enumerate(self.cells):
+            with core.NameScope(self.name), core.NameScope(f"layer_{index}"):
+                states += cell.create_states(model)
+        return states
+
+    def prepare_input(self, model: ModelHelper, input_blob: Blob) -> Blob:
+        """The first layer's input."""
+        input_blob = pinned(input_blob)
+        with core.NameScope(self.name):
+            return self.cells[0].prepare_input(model, input_blob)
+
+    def get_state_names(self) -> Sequence[str]:
+        """The states of all layers."""
+        layers = enumerate(cell.get_state_names() for cell in self.cells)
+        return [f"{self.name}/layer_{index}/{name}" for index, names in layers for name in names]
+
+    def get_output_state_index(self) -> int:
+        """The last layer's output."""
+        below = sum(len(cell.get_state_names()) for cell in self.cells[:-1])
+        return below + self.cells[-1].get_output_state_index()
+
+    def get_output_dim(self) -> int:
+        """The size of the last layer's output."""
+        return self.cells[-1].get_output_dim()
+
+    def _by_layer(self, states: Sequence[Blob], each: int = 1) -> list[list[Blob]]:
+        remaining = iter(states)
+        counts = (each * len(cell.get_state_names()) for cell in self.cells)
+        return [[next(remaining) for _ in range(count)] for count in counts]
+
+    def apply_override(self, model: ModelHelper, *step: Any, **_: Any) -> Any:
+        """One step of each layer in turn."""
+        x, lengths, states, timestep, *extra = step
+        new_states = []
+        for index, (cell, own) in enumerate(zip(self.cells, self._by_layer(states))):
+            with core.NameScope(f"layer_{index}"):
+                if index:
+                    new = cell._apply(model, cell.prepare_input(model, x), lengths, own, timestep)
+                else:
+                    new = cell._apply(model, x, lengths, own, timestep, *extra)
+                new_states += new
+                if index + 1 < len(self.cells):
+                    y = cell._prepare_output(model, new)
+                    if index and index in self.residual_output_layers:
+                        y = brew.sum(model, [y, x], self.scope(f"residual_output_{index}"))
+                    x = y
+        return new_states
+
+    def _summed(self, model: ModelHelper, layers: list[list[Blob]], method: str, name: str) -> Blob:
+        """The top layer's output, plus those that residual connections carry up to it."""
+        first = len(self.cells) - 1
+        while first and first in self.residual_output_layers:
+            first -= 1
+        outputs = [
+            getattr(cell, method)(model, states)
+            for cell, states in zip(self.cells[first:], layers[first:])
+        ]
+        return brew.sum(model, outputs, self.scope(name)) if len(outputs) > 1 else outputs[0]
+
+    def _prepare_output(self, model: ModelHelper, states: Sequence[Blob]) -> Blob:
+        return self._summed(model, self._by_layer(states), "_prepare_output", "residual_output")
+
+    def _prepare_output_sequence(self, model: ModelHelper, states: Sequence[Blob]) -> Blob:
+        layers = self._by_layer(states, 2)
+        return self._summed(model, layers, "_prepare_output_sequence", "residual_output_sequence")
 
 
 class LSTMInitializer:

@@ -13,8 +13,8 @@ from paramreg.caffe2.errors import Caffe2RuntimeError, require
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core
 from paramreg.caffe2.python._operators import argument_value
-from paramreg.caffe2.python._serialization import tensor_from_proto, tensor_to_proto
 from paramreg.errors import FormatError
+from paramreg.formats.tensors import PackedTensor, decode_chunks, encode_chunks
 from paramreg.graph import Array
 from paramreg.graph.types import CAFFE2_CODES
 from paramreg.proto import convert
@@ -42,7 +42,9 @@ def NumpyArrayToCaffe2Tensor(arr: Array, name: str | None = None) -> Any:
     """The `TensorProto` of an array."""
     if arr.dtype not in CAFFE2_CODES:
         raise Caffe2RuntimeError(f"A TensorProto cannot hold {arr.dtype} values.")
-    tensor = tensor_to_proto(arr, name)
+    [packed] = encode_chunks(arr, max(arr.size, 1))
+    tensor = caffe2_pb2.TensorProto(name=name)
+    tensor.MergeFromString(packed.SerializeToString())
     tensor.ClearField("segment")
     return tensor
 
@@ -50,7 +52,7 @@ def NumpyArrayToCaffe2Tensor(arr: Array, name: str | None = None) -> Any:
 def Caffe2TensorToNumpyArray(tensor: Any) -> Array:
     """The array of a `TensorProto`."""
     try:
-        return tensor_from_proto(tensor)
+        return decode_chunks([PackedTensor.FromString(tensor.SerializeToString())])
     except FormatError as error:
         raise FormatError(f"The TensorProto is damaged: {error}.") from None
 

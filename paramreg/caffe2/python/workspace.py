@@ -7,14 +7,17 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+from google.protobuf.message import DecodeError
+
 from paramreg.caffe2.errors import Caffe2KeyError, Caffe2RuntimeError
 from paramreg.caffe2.proto import caffe2_pb2
-from paramreg.caffe2.python import _predictor, _serialization, core, scope
+from paramreg.caffe2.python import _predictor, core, scope, utils
 from paramreg.caffe2.python._absent import stand_ins
-from paramreg.caffe2.python._blob_store import EMPTY, CreatedNet
-from paramreg.caffe2.python._blob_store import Workspace as Workspace
 from paramreg.caffe2.python._blobs import blob_name
-from paramreg.errors import ParamregError, did_you_mean, warn
+from paramreg.caffe2.python._workspace import EMPTY, CreatedNet
+from paramreg.caffe2.python._workspace import Workspace as Workspace
+from paramreg.errors import FormatError, ParamregError, did_you_mean, warn
 from paramreg.graph import TensorType
 from paramreg.graph.types import CAFFE2_CODES, as_dtype
 from paramreg.ops import OPERATORS
@@ -36,6 +39,7 @@ globals().update(
     **stand_ins("Caffe2's own tools", "ApplyTransform FetchTorch GetOperatorCost StartMint"),
 )
 
+_STRING = "std::string"
 _workspaces = {"default": Workspace()}
 _current = "default"
 
@@ -127,12 +131,29 @@ def FetchBlobs(names: Iterable[object]) -> list[Any]:
 
 def SerializeBlob(name: object) -> bytes:
     """The bytes of the blob's `BlobProto`."""
-    return _serialization.serialized(blob_name(name), FetchBlob(name))
+    key, value = blob_name(name), FetchBlob(name)
+    if isinstance(value, bytes):
+        blob = caffe2_pb2.BlobProto(name=key, type=_STRING, content=value)
+    elif isinstance(value, np.ndarray):
+        tensor = utils.NumpyArrayToCaffe2Tensor(value, key)
+        tensor.segment.begin, tensor.segment.end = 0, value.size
+        blob = caffe2_pb2.BlobProto(name=key, type="Tensor", tensor=tensor)
+    else:
+        raise Caffe2RuntimeError(f"The blob {key!r} holds neither a tensor nor a string.")
+    return bytes(blob.SerializeToString())
 
 
 def DeserializeBlob(name: object, content: bytes) -> None:
     """Feed the blob with what `SerializeBlob` gave."""
-    FeedBlob(name, _serialization.deserialized(blob_name(name), content))
+    try:
+        blob = caffe2_pb2.BlobProto.FromString(content)
+        if blob.type != _STRING and not blob.HasField("tensor"):
+            raise FormatError("It holds neither a tensor nor a string.")
+        FeedBlob(name, blob.content if blob.type == _STRING else blob.tensor)
+    except (DecodeError, FormatError, TypeError) as error:
+        raise Caffe2RuntimeError(
+            f"The content for {str(name)!r} is no saved blob. {error}"
+        ) from None
 
 
 class _Blobs(MutableMapping[Any, Any]):

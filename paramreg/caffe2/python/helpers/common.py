@@ -1,14 +1,12 @@
 """What the helpers have in common."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
+from paramreg.caffe2.python.model_helper import ModelHelper
 from paramreg.caffe2.python.modeling.initializers import ExternalInitializer, Fill, Initializer
 
-if TYPE_CHECKING:
-    from paramreg.caffe2.python.model_helper import ModelHelper
-
-Model: TypeAlias = "ModelHelper"
+Model: TypeAlias = ModelHelper
 #: A name, which is relative to the current scope, or a `BlobReference`, which is not.
 Blob: TypeAlias = Any
 Helper: TypeAlias = Callable[..., Any]

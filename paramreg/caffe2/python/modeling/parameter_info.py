@@ -1,15 +1,11 @@
 """What a Caffe2-style model knows of one parameter."""
 
 import copy
-import functools
 import math
 from typing import Any
 
 from paramreg.caffe2.errors import Caffe2AssertionError, Caffe2ValueError, require
 from paramreg.caffe2.python import core
-
-_INTEGER = frozenset({int})
-_shared = functools.lru_cache(1 << 10)(tuple[int, ...])
 
 
 class ParameterTags:
@@ -51,18 +47,10 @@ class ParameterInfo:
         self.name = str(param)
         self.blob = param
         self.key = key
-        if type(shape) is list and _INTEGER.issuperset(map(type, shape)):
-            self._dims = _shared(tuple(shape))
-        else:
-            self.shape = shape
+        self.shape = shape
         self.length = max(length, 1) if length else 1
         self.grad = grad
         self.blob_copy = blob_copy
-
-    @functools.cached_property
-    def shape(self) -> Any:
-        """The shape as it was given. A list is made anew, so that a large model need keep none."""
-        return list(self._dims)
 
     @property
     def size(self) -> int | None:

@@ -1,40 +1,34 @@
-"""The operators behind `Net.Python`, which call a program's own functions."""
+"""The operator behind Caffe2's `Net.Python`, which calls a program's own functions."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from paramreg.caffe2.errors import require
-from paramreg.caffe2.python import workspace
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, Array, TensorType
 from paramreg.graph.types import as_dtype
-from paramreg.ops import Operator, register_op
 from paramreg.ops.arguments import Ints
+from paramreg.ops.base import Operator, register_op
+from paramreg.ops.context import Context
 from paramreg.ops.emit import Backward, Gradients
 
-_functions: dict[str, Callable[..., None]] = {}
+#: By token: a function, or a tuple of a factory of one, its arguments and its keywords; and
+#: whether the function also takes the workspace.
+_functions: dict[str, tuple[Any, bool]] = {}
+_numbers = itertools.count()
 
 
-def token_for(forward: Any, backward: Any, pass_workspace: bool) -> str:
-    """The name under which operators find these functions in this process."""
-    token = f"{getattr(forward, '__name__', 'function')}:{len(_functions)}"
-    _functions[token] = _callback(forward, pass_workspace)
-    if backward is not None:
-        _functions[f"{token}_gradient"] = _callback(backward, pass_workspace)
+def register_functions(forward: Any, backward: Any, pass_workspace: bool) -> str:
+    """The token by which Python operators find these functions in this process."""
+    token = f"{getattr(forward, '__name__', 'function')}:{next(_numbers)}"
+    for name, given in ((token, forward), (f"{token}_gradient", backward)):
+        if given is not None or name == token:
+            if not callable(given[0] if isinstance(given, tuple) else given):
+                raise ParamregError(f"A Python operator needs a function, not {given!r}.")
+            _functions[name] = given, pass_workspace
     return token
-
-
-def _callback(given: Any, pass_workspace: bool) -> Callable[..., None]:
-    """`given` is a function, or a tuple of a factory of one, its arguments and its keywords."""
-    function: Callable[..., None] = (
-        given[0](*given[1], **given[2]) if isinstance(given, tuple) else given
-    )
-    require(callable(function), f"A Python operator needs a function, not {function!r}.")
-    if pass_workspace:
-        return lambda inputs, outputs: function(inputs, outputs, workspace.current())
-    return function
 
 
 class Tensor:
@@ -67,7 +61,7 @@ class Python(Operator):
 
     inputs = "X*"
     outputs = "Y*"
-    has_effects = True
+    has_effects = takes_context = True
     token: str
     grad_output_indices: Ints = ()
     grad_input_indices: Ints = ()
@@ -81,11 +75,16 @@ class Python(Operator):
     def infer(self, *inputs: Any) -> list[TensorType]:
         return [UNKNOWN] * self.n_outputs
 
-    def run(self, *inputs: Array) -> tuple[Array, ...]:
+    def run(self, context: Context, *inputs: Array) -> tuple[Array, ...]:
         if self.token not in _functions:
             raise ParamregError(f"this process has no function {self.token!r}")
+        function, takes_workspace = _functions[self.token]
+        if isinstance(function, tuple):  # Each created net has its own, with its own state.
+            factory, args, kwargs = function
+            function = context.remember("function", lambda: factory(*args, **kwargs))
         outputs = [Tensor() for _ in range(self.n_outputs)]
-        _functions[self.token](list(map(Tensor, inputs)), outputs)
+        workspace = [context.environment.workspace] if takes_workspace else []
+        function(list(map(Tensor, inputs)), outputs, *workspace)
         return tuple([output.data for output in outputs])
 
     def gradient(self, g: Backward) -> Gradients:

@@ -136,6 +136,7 @@ class CreatedNet:
             (_random.getrandbits(64),),
             allow_files=True,
             blobs=self._workspace.values,
+            workspace=self._workspace,
             root_folder=self._workspace.root_folder,
         )
         try:
