@@ -61,9 +61,10 @@ def to_native(
     native.outputs = wanted or [name for name in graph.outputs if name in native.net.draft.types]
 
     values = Workspace(native)
-    for name in native.registry.blobs:
-        if (value := _value(name)) is not None:
-            values[name] = value
+    with workspace.current().lock:
+        for name in native.registry.blobs:
+            if (value := _value(name)) is not None:
+                values[name] = value
     return native, values
 
 

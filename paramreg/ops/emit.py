@@ -101,6 +101,8 @@ class Backward(Emitter):
         self.grads: Sequence[str | None] = ()
         #: Whether each input's gradient is needed. Operators that serve no need are dropped.
         self.needs: Sequence[bool] = ()
+        #: Whether the weights of a weighted sum get a gradient only if its operator asks.
+        self.weights_on_request = False
         #: Emitted blobs that are known to be one axis of int64 ids.
         self.flat: set[str] = set()
         #: Sparse gradients that are known to have one axis of ids, and a row for each.

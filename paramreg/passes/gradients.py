@@ -40,6 +40,8 @@ class Request:
     reserved: Collection[str] = ()
     #: Whether `x_grad` may overwrite a blob of that name, as in Caffe2.
     reuse_names: bool = False
+    #: Whether the weights of a weighted sum get a gradient only if its operator asks, as in Caffe2.
+    weights_on_request: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class _Pass:
             if request.infer:
                 self.types.update(labels.types(request.types))
         self.g = Backward(self.taken, self.types)
+        self.g.weights_on_request = request.weights_on_request
         self.parts: dict[str, list[Gradient]] = {}
         self.totals: dict[str, Gradient] = {}
         self.bound: dict[Hashable, Operator] = {}

@@ -43,7 +43,7 @@ def _product_key(flow: Flow, node: Node, value: int) -> Hashable:
     op = node.op
     flags = [bool(op.args.get(flag)) for flag in ("trans_a", "trans_b")]
     is_over_rows = op.type == "FCGradient" and value in node.writes[:2]
-    is_over_rows |= op.type == "MatMul" and flags == [True, False]
+    is_over_rows |= op.type == "MatMul" and len(op.inputs) == 2 and flags == [True, False]
     return _stacking_key(flow, node) if is_over_rows else None
 
 

@@ -1,6 +1,7 @@
 """RecurrentNetwork, which runs a step net once per time step, and its gradient."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramreg.errors import ParamregError, listing
-from paramreg.graph import Array, Graph, Op
+from paramreg.graph import Array, Graph, Op, Versions
 from paramreg.ops.arguments import Ints, Strings
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context, Environment
-from paramreg.ops.emit import Backward, Gradients
+from paramreg.ops.emit import Backward, Emitter, Gradients
 from paramreg.ops.shapes import Tensor, require, require_rank, same_dim
 from paramreg.passes import partial
 from paramreg.runtime.steps import StepNet, as_graph
@@ -29,6 +30,26 @@ class _Link(NamedTuple):
 
     def view(self, sequences: Mapping[str, Array], t: int) -> Array:
         return sequences[self.outer][t + self.offset : t + self.offset + self.width]
+
+
+def _with_overlaps(step: Graph, links: Sequence[_Link]) -> Graph:
+    """The step net, with each write to a link also reaching the links whose windows cover it."""
+    emit, current = Emitter(Versions(step.ops).final), dict[str, str]()
+    for op in step.ops:
+        emit.ops.append(op._replace(inputs=tuple(current.get(name, name) for name in op.inputs)))
+        for name in op.outputs:
+            current.pop(name, None)
+        for part, whole in itertools.permutations(links, 2):
+            before = part.offset - whole.offset
+            after = whole.width - part.width - before
+            if part.inner in op.outputs and part.outer == whole.outer and min(before, after) >= 0:
+                sizes = tuple(filter(None, (before, part.width, after)))
+                pieces = [emit.fresh() for _ in sizes]
+                emit.Split([current.get(whole.inner, whole.inner)], pieces, axis=0, split=sizes)
+                place = 1 if before else 0
+                pieces[place] = emit.ResizeLike([part.inner, pieces[place]])
+                current[whole.inner] = emit.Concat(pieces, axis=0)
+    return replace(step, ops=tuple(emit.ops))
 
 
 class _Recurrent(Operator):
@@ -69,7 +90,7 @@ class _Recurrent(Operator):
 
     @functools.cached_property
     def _step(self) -> StepNet:
-        return StepNet(self._graph, self.link_internal)
+        return StepNet(_with_overlaps(self._graph, self._links), self.link_internal)
 
     def constants(self, names: Sequence[str]) -> dict[str, int]:
         """The position among the forward inputs of each blob that all steps read alike.

@@ -34,7 +34,14 @@ def backward_pass(
             fills.append(Op("ConstantFill", (loss,), (head,), _ONES))
         is_sparse = isinstance(head, tuple)
         losses.append((loss, graph.GradientSlice(*map(str, head)) if is_sparse else str(head)))
-    request = Request(losses, types=types or {}, infer=False, merge_rows=False, reuse_names=True)
+    request = Request(
+        losses,
+        types=types or {},
+        infer=False,
+        merge_rows=False,
+        reuse_names=True,
+        weights_on_request=True,
+    )
     try:
         result = differentiate(ops, request)
     except ParamregError as error:

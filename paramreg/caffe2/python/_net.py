@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -43,14 +44,16 @@ _CONSTANTS = {
 }
 #: Each net name in use, with the last suffix that it was given.
 _suffixes: dict[str, int] = {}
+_naming = threading.Lock()
 
 
 def _unique_name(base: str) -> str:
-    name = base
-    while name in _suffixes:
-        _suffixes[base] += 1
-        name = f"{base}_{_suffixes[base]}"
-    _suffixes[name] = 0
+    with _naming:
+        name = base
+        while name in _suffixes:
+            _suffixes[base] += 1
+            name = f"{base}_{_suffixes[base]}"
+        _suffixes[name] = 0
     return name
 
 

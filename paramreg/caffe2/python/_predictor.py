@@ -8,7 +8,7 @@ import numpy as np
 from paramreg.caffe2.errors import Caffe2RuntimeError
 from paramreg.caffe2.python import core
 from paramreg.caffe2.python._blobs import blob_name
-from paramreg.caffe2.python._workspace import EMPTY, CreatedNet, Workspace, fetched, stored
+from paramreg.caffe2.python._workspace import Stage, Workspace, fetched, stored
 from paramreg.errors import listing
 from paramreg.graph import Graph
 from paramreg.ops import OPERATORS, Operator
@@ -29,12 +29,12 @@ class Predictor:
         unmade = [name for name in self._outputs if name not in mentioned]
         if unmade:
             raise Caffe2RuntimeError(f"No operator makes the declared output {listing(unmade)}.")
-        self._net = CreatedNet(workspace, graph, self._outputs)
+        self._net = Stage(workspace, graph, self._outputs)
 
         parameters, cells = _parameters(graph), workspace.store.cells
-        for name in parameters - cells.keys():
-            if parent.store.cells.get(name, EMPTY) is not EMPTY:
-                cells[name] = parent.store.cells[name].fork()
+        with parent.lock:
+            inherited = [name for name in parameters - cells.keys() if name in parent.values]
+            workspace.values.update({name: parent.values[name] for name in inherited})
         for op in init.ops:
             for name in set(op.outputs) - parameters:
                 if _is_dummy(op.type, workspace.values.get(name)):

@@ -1,7 +1,10 @@
 """One Caffe2 workspace: its blobs and its created nets."""
 
 import functools
-from collections.abc import Iterable, Iterator, MutableMapping
+import itertools
+import threading
+from collections.abc import Container, Iterable, Iterator, MutableMapping
+from contextlib import nullcontext
 from dataclasses import replace
 from random import SystemRandom
 from typing import Any
@@ -14,8 +17,8 @@ from paramreg.caffe2.python import core, utils
 from paramreg.caffe2.python._blobs import blob_name
 from paramreg.caffe2.python._operators import require_in_scope
 from paramreg.errors import ParamregError, did_you_mean, listing, warn
-from paramreg.graph import Graph, Versions
-from paramreg.ops import bind
+from paramreg.graph import Graph, Op, Versions
+from paramreg.ops import bind, lookup
 from paramreg.ops.context import Environment
 from paramreg.ops.emit import is_temporary
 from paramreg.proto.convert import op_from_proto
@@ -80,17 +83,23 @@ class Values(MutableMapping[str, Any]):
         del self._cells[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([name for name, cell in self._cells.items() if cell is not EMPTY])
+        return iter([name for name, cell in list(self._cells.items()) if cell is not EMPTY])
 
     def __len__(self) -> int:
-        return sum(cell is not EMPTY for cell in self._cells.values())
+        return sum(cell is not EMPTY for cell in list(self._cells.values()))
 
 
-class CreatedNet:
-    """A net compiled for one workspace. Later edits to the net do not reach it."""
+class Stage:
+    """Operators that are compiled together, for one workspace, and run as one step."""
 
-    def __init__(self, workspace: "Workspace", graph: Graph, keep: Iterable[str] | None = None):
-        """`keep` names the blobs to compute; by default, all that the program named."""
+    def __init__(
+        self,
+        workspace: "Workspace",
+        graph: Graph,
+        keep: Iterable[str] | None = None,
+        read_later: Container[str] = (),
+    ) -> None:
+        """`keep` names the blobs to compute; by default, the program's own and `read_later`."""
         self.name, self._workspace = graph.name, workspace
         for kind in {op.type for op in graph.ops}:
             require_in_scope(kind)
@@ -98,40 +107,49 @@ class CreatedNet:
             note_device(caffe2_pb2.OperatorDef.FromString(rest).device_option)
         note_device(caffe2_pb2.NetDef.FromString(graph.rest).device_option)
         versions = Versions(graph.ops)
-        is_single = len(graph.ops) == 1  # Its temporaries are for the operators that follow.
         self.written = [
             name
-            for name, value in versions.final.items()
-            if versions.producers[value] >= 0 and (is_single or not is_temporary(name))
+            for name in versions.final
+            if versions.is_written(name) and (name in read_later or not is_temporary(name))
         ]
+        self._is_python = [op.type for op in graph.ops] == ["Python"]
         # What a net updates, and all that an init net makes, is stored for updates in place.
         persistent = {n for n in self.written if n in versions.external or not versions.external}
+        if self._is_python:
+            persistent.clear()
         if keep is None:
             keep = [name for name in self.written if name not in persistent]
         try:
             self.plan = Plan(graph, keep, persistent, versions=versions)
         except ParamregError as error:
             raise Caffe2RuntimeError(str(error)) from None
-
-    def refuse_missing(self, names: list[str]) -> None:
-        """Raise if there are any `names`: inputs that the workspace lacks."""
-        if names:
-            hint = did_you_mean(names[0], self._workspace.values) if len(names) == 1 else ""
-            raise Caffe2RuntimeError(
-                f"The net {self.name!r} reads {listing(names)}, for which the workspace has no "
-                f"value. Run the init net and feed the inputs first.{hint}"
-            )
+        # A program's own function may wait for another thread, so it must not hold the lock.
+        has_effects = not self._is_python and any(lookup(op.type).has_effects for op in graph.ops)
+        self._takes_turns = bool(persistent) or has_effects
+        self._moments = persistent.intersection(_moments(graph.ops))
 
     def compute(self, feeds: dict[str, Any]) -> dict[str, Any]:
         """Run once and give the kept blobs. Only updates reach the workspace."""
-        store = self._workspace.store
-        find = store.cells.get
-        self.refuse_missing(
-            [name for name in self.plan.inputs if find(name, EMPTY) is EMPTY and name not in feeds]
-        )
-        if store.torn:
-            store.torn = False
-            warn("An earlier run stopped amid its updates: only some parameters took that step.")
+        workspace = self._workspace
+        with workspace.lock:
+            store, values = workspace.store, workspace.values
+            needed = [name for name in self.plan.inputs if name not in feeds]
+            missing = [name for name in needed if store.cells.get(name, EMPTY) is EMPTY]
+            workspace.refuse_missing(self.name, missing)
+            if store.torn:
+                store.torn = False
+                warn(
+                    "An earlier run stopped amid its updates: only some parameters took that step."
+                )
+            if self._takes_turns:
+                for name in self._moments.intersection(needed):
+                    if np.asarray(values[name]).dtype.kind == "i":  # From ConstantFill(value=0).
+                        values[name] = values[name].astype(np.float32)
+                return self._execute(store, feeds)
+            feeds = feeds | {name: values[name] for name in needed}
+        return self._execute(Store(), feeds)
+
+    def _execute(self, store: Store, feeds: dict[str, Any]) -> dict[str, Any]:
         environment = Environment(
             (_random.getrandbits(64),),
             allow_files=True,
@@ -144,12 +162,54 @@ class CreatedNet:
         except OutOfScopeError:
             raise
         except ParamregError as error:
-            raise Caffe2RuntimeError(str(error)) from error.__cause__
+            cause = error.__cause__
+            if self._is_python and cause and not isinstance(cause, ParamregError):
+                raise cause from None
+            raise Caffe2RuntimeError(str(error)) from cause
 
     def run(self) -> None:
-        """Run once, leaving every named blob in the workspace."""
-        results = self.compute({})
-        self._workspace.store.cells.update(zip(results, map(Cell, results.values())))
+        """Run once, leaving every kept blob in the workspace."""
+        workspace = self._workspace
+        with workspace.lock if self._takes_turns else nullcontext():
+            results = self.compute({})
+            with workspace.lock:
+                workspace.store.cells.update(zip(results, map(Cell, results.values())))
+
+
+def _moments(ops: Iterable[Op]) -> Iterator[str]:
+    """The blobs in which optimizers accumulate. Caffe2 makes floats of them if they are not."""
+    for op in ops:
+        slots = lookup(op.type).signature()[0]
+        yield from (name for name, slot in zip(op.inputs, slots) if slot.label.startswith("moment"))
+
+
+class CreatedNet:
+    """A net compiled for one workspace. Later edits to the net do not reach it.
+
+    A Python operator may read and write any blob, and a Load with `load_all` may write any. So
+    each of them is a stage of its own, and the workspace is up to date between stages.
+    """
+
+    def __init__(self, workspace: "Workspace", graph: Graph) -> None:
+        cuts = {0, len(graph.ops)}
+        for place, op in enumerate(graph.ops):
+            if op.type == "Python" or op.args.get("load_all"):
+                cuts |= {place, place + 1}
+        # The temporaries of a single operator are for the operators that the program runs next.
+        read_later = set(graph.ops[0].outputs if len(graph.ops) == 1 else ())
+        self.stages: list[Stage] = []
+        for stop, start in itertools.pairwise(sorted(cuts, reverse=True)):
+            part = replace(graph, ops=graph.ops[start:stop])
+            self.stages.insert(0, Stage(workspace, part, read_later=read_later))
+            read_later.update(self.stages[0].plan.inputs)
+        # Stages hand blobs on through the workspace, where two runs would mix theirs.
+        self._lock = threading.RLock() if len(self.stages) > 1 else nullcontext()
+
+    def run(self) -> None:
+        """Run once, leaving every blob that the program named in the workspace."""
+        with self._lock:
+            for stage in self.stages:
+                stage.run()
 
 
 class Blob:
@@ -164,19 +224,22 @@ class Workspace:
     """Blobs by name, and the nets created on them."""
 
     def __init__(self, root_folder: str = ".") -> None:
+        #: Held by a run that updates blobs, and by every access, so threads see whole steps.
+        self.lock = threading.RLock()
         self.reset(root_folder)
 
     def reset(self, root_folder: str) -> None:
         """Drop every blob and net."""
-        self.root_folder = root_folder
-        self.store = Store()
-        self.values = Values(self.store)
-        self.nets: dict[str, CreatedNet] = {}
+        with self.lock:
+            self.root_folder = root_folder
+            self.store = Store()
+            self.values = Values(self.store)
+            self.nets: dict[str, CreatedNet] = {}
 
     @property
     def blobs(self) -> dict[str, Blob]:
         """A handle on each blob."""
-        return {name: Blob(self, name) for name in self.store.cells}
+        return {name: Blob(self, name) for name in list(self.store.cells)}
 
     def has_blob(self, name: object) -> bool:
         """Whether the blob exists, with or without a value."""
@@ -189,23 +252,38 @@ class Workspace:
 
     def remove_blob(self, blob: object) -> bool:
         """Drop the blob; tell whether it existed."""
-        return self.store.cells.pop(blob_name(blob), None) is not None
+        with self.lock:
+            return self.store.cells.pop(blob_name(blob), None) is not None
 
     def feed_blob(self, name: object, arr: Any, device_option: Any = None) -> bool:
         """Copy an array, a string or a `TensorProto` into the blob."""
         note_device(device_option)
         key = blob_name(name)
-        self.store.cells[key] = Cell(stored(key, arr), owned=True)
+        cell = Cell(stored(key, arr), owned=True)
+        with self.lock:
+            self.store.cells[key] = cell
         return True
 
     def fetch_blob(self, name: object) -> Any:
         """A copy of the blob. As in Caffe2, one without a value gives a sentence in bytes."""
         key, cells = blob_name(name), self.store.cells
-        if key not in cells:
-            raise Caffe2RuntimeError(f"Can't find blob: {key!r}.{did_you_mean(key, cells)}")
-        if cells[key] is EMPTY:
-            return f"{key}, a blob without a value (uninitialized).".encode()
-        return fetched(cells[key].read())
+        with self.lock:
+            if key not in cells:
+                raise Caffe2RuntimeError(
+                    f"Can't find blob: {key!r}.{did_you_mean(key, list(cells))}"
+                )
+            if cells[key] is EMPTY:
+                return f"{key}, a blob without a value (uninitialized).".encode()
+            return fetched(cells[key].read())
+
+    def refuse_missing(self, net: str, names: list[str]) -> None:
+        """Raise if there are any `names`: blobs that a net reads and this workspace lacks."""
+        if names:
+            hint = did_you_mean(names[0], self.values) if len(names) == 1 else ""
+            raise Caffe2RuntimeError(
+                f"The net {net!r} reads {listing(names)}, for which the workspace has no "
+                f"value. Run the init net and feed the inputs first.{hint}"
+            )
 
     def create_net(self, net: Any, overwrite: bool = False) -> CreatedNet:
         """Compile a net under its name. Its inputs must exist, and its outputs then do."""
@@ -218,13 +296,17 @@ class Workspace:
             )
         graph = self._open_readers(graph)
         created = CreatedNet(self, graph)
-        created.refuse_missing([name for name in created.plan.inputs if name not in cells])
+        written: set[str] = set()
+        for stage in created.stages:
+            outer = [name for name in stage.plan.inputs if name not in written]
+            self.refuse_missing(graph.name, [name for name in outer if name not in cells])
+            written.update(stage.written)
         try:
             for op in {(op.type, id(op.args)): op for op in graph.ops}.values():
                 bind(op)
         except ParamregError as error:
             raise Caffe2RuntimeError(str(error)) from None
-        for name in created.written:
+        for name in written:
             cells.setdefault(name, EMPTY)
         self.nets[graph.name] = created
         return created
@@ -242,8 +324,4 @@ class Workspace:
         """Run a net or an `OperatorDef` once."""
         if isinstance(obj, caffe2_pb2.OperatorDef):
             obj = Graph(obj.type, (op_from_proto(obj),))
-        graph = core.as_graph(obj)
-        # No plan can tell what `load_all` writes, so what follows it is planned afterwards.
-        cuts = [at + 1 for at, op in enumerate(graph.ops[:-1]) if op.args.get("load_all")]
-        for start, stop in zip([0, *cuts], [*cuts, None]):
-            CreatedNet(self, replace(graph, ops=graph.ops[start:stop])).run()
+        CreatedNet(self, core.as_graph(obj)).run()

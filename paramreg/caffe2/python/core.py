@@ -50,7 +50,8 @@ def CreatePythonOperator(
     python_func_type: str | None = None,
     **kwargs: Any,
 ) -> Any:
-    """The `OperatorDef` of what `Net.Python` adds."""
+    """The `OperatorDef` of what `Net.Python` adds. A factory of a function is called now."""
+    f, grad_f = (g[0](*g[1], **g[2]) if isinstance(g, tuple) else g for g in (f, grad_f))
     token = register_functions(f, grad_f, pass_workspace)
     return CreateOperator("Python", inputs, outputs, token=token, **kwargs)
 

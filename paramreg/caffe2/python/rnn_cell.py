@@ -140,6 +140,17 @@ class MultiRNNCell(RNNCell):
     ) -> None:
         super().__init__(**kwargs)
         self.cells, self.residual_output_layers = cells, residual_output_layers or []
+        self.state_names = self.get_state_names()
+        first = len(cells) - 1
+        while first and first in self.residual_output_layers:
+            first -= 1
+        #: The layers whose outputs add up to that of the stack, and the states that hold those.
+        self.output_connected_layers = list(range(first, len(cells)))
+        self.output_indices = list(map(self._output_index, self.output_connected_layers))
+
+    def _output_index(self, layer: int) -> int:
+        below = sum(len(cell.get_state_names()) for cell in self.cells[:layer])
+        return below + self.cells[layer].get_output_state_index()
 
     def create_states(self, model: ModelHelper) -> list[Blob]:
         """Each layer's initial states."""
@@ -162,8 +173,7 @@ class MultiRNNCell(RNNCell):
 
     def get_output_state_index(self) -> int:
         """The last layer's output."""
-        below = sum(len(cell.get_state_names()) for cell in self.cells[:-1])
-        return below + self.cells[-1].get_output_state_index()
+        return self._output_index(len(self.cells) - 1)
 
     def get_output_dim(self) -> int:
         """The size of the last layer's output."""
@@ -194,12 +204,8 @@ class MultiRNNCell(RNNCell):
 
     def _summed(self, model: ModelHelper, layers: list[list[Blob]], method: str, name: str) -> Blob:
         """The top layer's output, plus those that residual connections carry up to it."""
-        first = len(self.cells) - 1
-        while first and first in self.residual_output_layers:
-            first -= 1
         outputs = [
-            getattr(cell, method)(model, states)
-            for cell, states in zip(self.cells[first:], layers[first:])
+            getattr(self.cells[i], method)(model, layers[i]) for i in self.output_connected_layers
         ]
         return brew.sum(model, outputs, self.scope(name)) if len(outputs) > 1 else outputs[0]
 

@@ -1,8 +1,8 @@
 """Name scopes and device scopes. Each thread and task has its own."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ContextDecorator, contextmanager
-from contextvars import ContextVar, Token
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from paramreg.caffe2.errors import Caffe2AssertionError, require
@@ -18,22 +18,17 @@ CurrentNameScope = _name.get
 CurrentDeviceScope = _device.get
 
 
-class NameScope(ContextDecorator):
+@contextmanager
+def NameScope(prefix: str | None, reset: bool = False) -> Iterator[None]:
     """Puts `prefix` before the blob names made inside. `reset` drops the enclosing scopes."""
-
-    _token: Token[str]
-
-    def __init__(self, prefix: str | None, reset: bool = False) -> None:
-        if prefix is not None and not isinstance(prefix, str):
-            raise Caffe2AssertionError(f"NameScope takes a string, not {prefix!r}.")
-        self._prefix = prefix + _NAMESCOPE_SEPARATOR if prefix else ""
-        self._reset = reset
-
-    def __enter__(self) -> None:
-        self._token = _name.set(self._prefix if self._reset else _name.get() + self._prefix)
-
-    def __exit__(self, *_: object) -> None:
-        _name.reset(self._token)
+    if prefix is not None and not isinstance(prefix, str):
+        raise Caffe2AssertionError(f"NameScope takes a string, not {prefix!r}.")
+    outer = "" if reset else _name.get()
+    token = _name.set(outer + prefix + _NAMESCOPE_SEPARATOR if prefix else outer)
+    try:
+        yield
+    finally:
+        _name.reset(token)
 
 
 def DeviceScope(scope: Any, node_name: str | None = None) -> AbstractContextManager[None]:
@@ -59,7 +54,7 @@ def DeviceScope(scope: Any, node_name: str | None = None) -> AbstractContextMana
     return _on_device(option)
 
 
-def EmptyNameScope() -> NameScope:
+def EmptyNameScope() -> AbstractContextManager[None]:
     """Leaves all name scopes."""
     return NameScope("", reset=True)
 

@@ -15,6 +15,7 @@ from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import _predictor, core, scope, utils
 from paramreg.caffe2.python._absent import stand_ins
 from paramreg.caffe2.python._blobs import blob_name
+from paramreg.caffe2.python._steps import as_plan_def, schedule
 from paramreg.caffe2.python._workspace import EMPTY, CreatedNet
 from paramreg.caffe2.python._workspace import Workspace as Workspace
 from paramreg.errors import FormatError, ParamregError, did_you_mean, warn
@@ -111,7 +112,8 @@ def CreateBlob(name: object) -> bool:
 
 def ResetBlob(name: object) -> None:
     """Drop the blob's value."""
-    current().store.cells[blob_name(name)] = EMPTY
+    with current().lock:
+        current().store.cells[blob_name(name)] = EMPTY
 
 
 def FeedBlob(name: object, arr: Any, device_option: Any = None) -> bool:
@@ -125,8 +127,9 @@ def FetchBlob(name: object) -> Any:
 
 
 def FetchBlobs(names: Iterable[object]) -> list[Any]:
-    """A copy of each blob."""
-    return list(map(FetchBlob, names))
+    """A copy of each blob, all from between the same two runs."""
+    with current().lock:
+        return list(map(FetchBlob, names))
 
 
 def SerializeBlob(name: object) -> bytes:
@@ -241,21 +244,14 @@ def RunOperatorMultiple(operator: Any, num_runs: int) -> bool:
     return RunOperatorsOnce([operator] * num_runs)
 
 
-def RunPlan(plan_or_step: core.ExecutionStep) -> bool:
-    """Run the nets of a plan in turn. Each is created when its turn first comes."""
-    created: dict[core.Net, CreatedNet] = {}
-
-    def run(part: core.Net | core.ExecutionStep) -> None:
-        if isinstance(part, core.ExecutionStep):
-            for _ in range(part.num_iter):
-                for inner in part.parts:
-                    run(inner)
-        else:
-            if part not in created:
-                created[part] = current().create_net(part, overwrite=True)
-            created[part].run()
-
-    run(core.to_execution_step(plan_or_step))
+def RunPlan(plan_or_step: Any) -> bool:
+    """Run a plan, its `PlanDef` or a step. Each net is created when its turn first comes."""
+    plan, created = as_plan_def(plan_or_step), {}
+    nets = {net.name: net for net in plan.network}
+    for name in schedule(plan):
+        if name not in created:
+            created[name] = current().create_net(nets[name], overwrite=True)
+        created[name].run()
     return True
 
 
@@ -283,7 +279,8 @@ def InferShapesAndTypes(
     The inputs are those of `blob_dimensions`, float32 by default, or else the workspace's.
     """
     if blob_dimensions is None:
-        given = {name: TensorType.of(value) for name, value in current().values.items()}
+        with current().lock:
+            given = {name: TensorType.of(value) for name, value in current().values.items()}
     else:
         given = {
             blob_name(name): TensorType(tuple(dims), as_dtype((blob_types or {}).get(name, "f")))

@@ -1,6 +1,7 @@
 """The operator behind Caffe2's `Net.Python`, which calls a program's own functions."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,8 +35,18 @@ def register_functions(forward: Any, backward: Any, pass_workspace: bool) -> str
 class Tensor:
     """An input or output as the program's function sees it."""
 
-    def __init__(self, value: Any = ()) -> None:
+    def __init__(self, value: Any) -> None:
+        self._original = np.asarray(value)
         self.feed(value)
+
+    def is_changed(self) -> bool:
+        """Whether the function has written to it."""
+        old, new = self._original, self.data
+        return (old.shape, old.dtype) != (new.shape, new.dtype) or old.tobytes() != new.tobytes()
+
+    def fetch(self) -> Array:
+        """A copy of `data`."""
+        return self.data.copy()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,8 +62,11 @@ class Tensor:
         self.data = np.zeros(shape, as_dtype(dtype))
 
     def reshape(self, shape: Sequence[int]) -> None:
-        """Make `data` float32 zeros of this shape."""
-        self.init(shape, "float32")
+        """Give `data` this shape. It keeps its values if their number stays, and its dtype."""
+        if math.prod(shape) == self.data.size:
+            self.data = self.data.reshape(shape)
+        else:
+            self.init(shape, self.data.dtype)
 
 
 @register_op
@@ -82,10 +96,18 @@ class Python(Operator):
         if isinstance(function, tuple):  # Each created net has its own, with its own state.
             factory, args, kwargs = function
             function = context.remember("function", lambda: factory(*args, **kwargs))
-        outputs = [Tensor() for _ in range(self.n_outputs)]
+        # As in Caffe2, the function works on the blobs themselves: an output starts with the
+        # value that it had, and a change to an input lasts.
+        op, blobs, empty = context.op, context.environment.blobs, np.zeros(0, np.float32)
+        blobs = {} if blobs is None else blobs
+        values = {name: blobs.get(name, empty) for name in op.outputs} | dict(
+            zip(op.inputs, inputs)
+        )
+        tensors = {name: Tensor(value) for name, value in values.items()}
         workspace = [context.environment.workspace] if takes_workspace else []
-        function(list(map(Tensor, inputs)), outputs, *workspace)
-        return tuple([output.data for output in outputs])
+        function(*([tensors[n] for n in names] for names in (op.inputs, op.outputs)), *workspace)
+        blobs.update({name: tensor.data for name, tensor in tensors.items() if tensor.is_changed()})
+        return tuple([blobs.get(name, tensors[name].data) for name in op.outputs])
 
     def gradient(self, g: Backward) -> Gradients:
         token = f"{self.token}_gradient"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.graph import Array
+from paramreg.graph import Array, TensorType
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
@@ -175,33 +175,43 @@ class FCTransposedGradient(_FullyConnected):
 
 @register_op
 class MatMul(Operator):
-    """The product of two matrices, each flattened at its axis and transposed if asked."""
+    """The product of two matrices, each flattened at its axis and transposed if asked.
 
-    inputs = "A B"
+    The gradient operators that Caffe2 writes have a third input, whose shape the product takes.
+    """
+
+    inputs = "A B like?"
     axis_a: int = 1
     axis_b: int = 1
     trans_a: bool = False
     trans_b: bool = False
 
-    def infer(self, a: Tensor, b: Tensor) -> Tensor:
+    def infer(self, a: Tensor, b: Tensor, *like: Tensor) -> Tensor:
         left = matrix_shape(a.shape, canonical_axis(self.axis_a, a.rank, "axis_a"))
         right = matrix_shape(b.shape, canonical_axis(self.axis_b, b.rank, "axis_b"))
         rows, inner_a = left[::-1] if self.trans_a else left
         inner_b, columns = right[::-1] if self.trans_b else right
         same_dim("the inner sizes of A and B", inner_a, inner_b)
-        return Tensor((rows, columns), require_float(a, b))
+        shape = like[0].shape if like else (rows, columns)
+        same_dim("the sizes of the product and of `like`", count((rows, columns)), count(shape))
+        return Tensor(shape, require_float(a, b))
 
     def _matrices(self, a: Array, b: Array) -> tuple[Array, Array]:
         a, b = as_matrix(a, self.axis_a), as_matrix(b, self.axis_b)
         return a.T if self.trans_a else a, b.T if self.trans_b else b
 
-    def run(self, a: Array, b: Array) -> Array:
-        return product(*self._matrices(a, b))
+    def run(self, a: Array, b: Array, *like: Array) -> Array:
+        result = product(*self._matrices(a, b))
+        return result.reshape(like[0].shape) if like else result
+
+    def records(self, *inputs: TensorType) -> bool:
+        return len(inputs) == 2
 
     def record(self, tape: Any, a: Array, b: Array) -> Any:
         return tape.product(*self._matrices(a, b))
 
     def gradient(self, g: Backward) -> Gradients:
+        require(self.n_inputs == 2, "has no gradient when it has a third input")
         a, b = ((g.inputs[0], self.axis_a), (g.inputs[1], self.axis_b))
 
         def multiply(left: Any, right: Any, trans_a: bool, trans_b: bool) -> Any:

@@ -151,6 +151,8 @@ class WeightedSum(KeepsDtype):
 
     inputs = "X w more*"
     updates = ((0, 0),)
+    #: Caffe2's API differentiates the weights only with it. The native API always can.
+    grad_on_w: bool = False
 
     def setup(self) -> None:
         if self.n_inputs % 2:
@@ -187,7 +189,8 @@ class WeightedSum(KeepsDtype):
         dy, grads = g.grad(), []
         for x, weight in zip(g.inputs[::2], g.inputs[1::2]):
             grads.append(g.Mul([dy, weight], broadcast=True))
-            grads.append(g.MulGradient([dy, x, weight], 2, broadcast=True)[1])
+            is_fixed = g.weights_on_request and not self.grad_on_w
+            grads.append(None if is_fixed else g.MulGradient([dy, x, weight], 2, broadcast=True)[1])
         return grads
 
     @classmethod

@@ -121,7 +121,7 @@ class _Pooling(Operator):
         if not self.weighted:
             kind = "MeanGradient" if self.mean else "SumGradient"
             rows = g.add(family + kind, [g.grad(), lengths, *ids])
-        elif g.needs[1]:
+        elif g.needs[1] and (g.args.get("grad_on_weights") or not g.weights_on_request):
             inputs = [g.inputs[1], g.grad(), lengths, data, *ids]
             rows, for_weights = g.add(family + "WeightedSumWithMainInputGradient", inputs, 2)
         else:
@@ -145,7 +145,7 @@ class _Pooling(Operator):
 
 class _WeightedPooling(_Pooling):
     weighted = True
-    #: Caffe2 needs it to differentiate the weights. Here they always can be.
+    #: Caffe2's API differentiates the weights only with it. The native API always can.
     grad_on_weights: bool = False
 
 

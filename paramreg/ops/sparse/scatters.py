@@ -67,7 +67,7 @@ class ScatterAssign(_Scattering):
 class ScatterWeightedSum(_Scattering):
     """Scales the rows `indices` of `data` by `weight` in place, then adds weighted slices.
 
-    Pairs of slices and their weight follow the ids. A repeated row is scaled once.
+    Pairs of slices and their weight follow the ids. A row is scaled as often as it is named.
     """
 
     inputs = "data:table weight indices:index slices slices_weight more*"
@@ -86,7 +86,8 @@ class ScatterWeightedSum(_Scattering):
         rows, places = unique(check_ids(ids, len(data)).ravel())
         result = take(data, rows)
         if weight.item() != 1:
-            result *= weight.item()
+            factors = weight.item() ** np.bincount(places).astype(np.float64)
+            result *= factors.reshape(-1, *[1] * (data.ndim - 1))
         for slices, factor in zip(terms[::2], terms[1::2]):
             change = segment_sum(slices.reshape(ids.size, *data.shape[1:]), places, len(rows))
             change *= factor.item()
@@ -99,6 +100,7 @@ class ScatterWeightedSum(_Scattering):
         a, b = draw.shape(2)
         data, one = draw.floats(a + 3, b), np.ones(1, "float32")
         yield case(data, one, draw.ints(a, 2, 3), draw.floats(2, 3, b), draw.floats(1))
+        yield case(data, draw.floats(1), draw.ints(2, 5), draw.floats(5, b), draw.floats(1))
         terms = [draw.floats(*shape) for shape in [(3, b), (1,), (3, b), ()]]
         yield case(data, draw.floats(1), draw.rng.permutation(a + 3)[:3], *terms)
 

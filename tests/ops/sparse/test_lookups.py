@@ -104,9 +104,9 @@ def test_wrapped_ids_share_the_gradient_row_of_their_twins():
     np.testing.assert_array_equal(dense(gradient, blobs, TABLE)[3], TABLE[0] + TABLE[1])
 
 
-def test_scatter_weighted_sum_scales_a_repeated_row_once():
+def test_scatter_weighted_sum_scales_a_row_as_often_as_it_is_named():
     got = run("ScatterWeightedSum", TABLE, 2 * ONE, [1, 1], TABLE[2:], -ONE)
-    np.testing.assert_array_equal(got[1], 2 * TABLE[1] - TABLE[2] - TABLE[3])
+    np.testing.assert_array_equal(got[1], 4 * TABLE[1] - TABLE[2] - TABLE[3])
 
 
 @pytest.mark.parametrize(

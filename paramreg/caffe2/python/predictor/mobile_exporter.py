@@ -47,9 +47,11 @@ def Export(workspace: Any, net: Any, params: Iterable[object]) -> tuple[Any, Any
     data = [name for name in unlisted if name not in weights]
 
     init_net, taken = schema.NetDef(), {*listed, *versions.names}
-    held = ours.current().values if workspace is ours else {}  # Spares a copy of each.
-    for name in (*listed, *forgotten):
-        _add_fills(init_net, name, held[name] if name in held else workspace.FetchBlob(name), taken)
+    own = ours.current().values if workspace is ours else {}  # Spares a copy of each.
+    with ours.current().lock:
+        values = {n: own[n] if n in own else workspace.FetchBlob(n) for n in (*listed, *forgotten)}
+    for name, value in values.items():
+        _add_fills(init_net, name, value, taken)
     for name in data:
         _add_fills(init_net, name, np.zeros((1, 1), np.float32), taken)
 

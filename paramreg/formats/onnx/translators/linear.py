@@ -14,11 +14,13 @@ def _fully_connected(transposes: int, g: Builder, op: Any, x: Value, w: Value, b
 
 
 @translates("MatMul")
-def _matmul(g: Builder, op: Any, a: Value, b: Value) -> Results:
+def _matmul(g: Builder, op: Any, a: Value, b: Value, *like: Value) -> Results:
     a, b = a.matrix(op.axis_a), b.matrix(op.axis_b)
     if is_float(a.dtype):
-        return a.Gemm(b, transA=int(op.trans_a), transB=int(op.trans_b))
-    return (a.Transpose() if op.trans_a else a).MatMul(b.Transpose() if op.trans_b else b)
+        y = a.Gemm(b, transA=int(op.trans_a), transB=int(op.trans_b))
+    else:
+        y = (a.Transpose() if op.trans_a else a).MatMul(b.Transpose() if op.trans_b else b)
+    return y.reshape(like[0].dims()) if like else y
 
 
 def _swapped(x: Value) -> Value:

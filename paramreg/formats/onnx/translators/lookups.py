@@ -116,8 +116,8 @@ def _scatter_assign(g: Builder, op: Any, data: Value, ids: Value, slices: Value)
 def _scatter_sum(
     g: Builder, op: Any, data: Value, weight: Value, ids: Value, *terms: Value
 ) -> Results:
-    own = data.Gather(ids.cast(INT64)) * weight.scalar().cast(data.dtype)
-    y = _scattered(data, ids, own, "none")
+    factors = weight.scalar().cast(data.dtype).Expand(data.Gather(ids.cast(INT64)).Shape())
+    y = _scattered(data, ids, factors, "mul")
     for slices, factor in zip(terms[::2], terms[1::2]):
         y = _scattered(y, ids, slices * factor.scalar().cast(data.dtype), "add")
     return y
