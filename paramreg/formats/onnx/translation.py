@@ -1,15 +1,16 @@
 """From a predict net to named ONNX nodes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paramreg.errors import ParamregError, ShapeError
+from paramreg.errors import ShapeError
 from paramreg.formats.onnx.builder import Builder, Node, needed
 from paramreg.formats.onnx.inputs import input_types
 from paramreg.formats.onnx.translators import TRANSLATORS
 from paramreg.formats.onnx.translators.table import translate_ops
-from paramreg.graph import Graph, Op, TensorType, fresh_name
+from paramreg.formats.translation import require_translators
+from paramreg.graph import TensorType, fresh_name
 from paramreg.model import Net
 
 
@@ -27,7 +28,7 @@ class Program(NamedTuple):
 
 def translate(net: Net, input_shapes: Mapping[str, Any]) -> Program:
     """The ONNX graph that computes the net's outputs."""
-    _require_translators(net.ops)
+    require_translators(net.ops, TRANSLATORS, "ONNX")
     inputs, parameters = input_types(net, input_shapes), net.draft.persistent()
     g = Builder()
     blobs = {
@@ -53,29 +54,6 @@ def translate(net: Net, input_shapes: Mapping[str, Any]) -> Program:
     nodes = needed(g.made, {number for number, name in names.items() if name in outputs})
     _name_the_rest(nodes, g.labels, names)
     return Program(net.name, nodes, names, inputs, list(parameters), outputs)
-
-
-def _with_steps(ops: Sequence[Op]) -> Iterator[Op]:
-    for op in ops:
-        yield op
-        if isinstance(step := op.args.get("step_net"), Graph):
-            yield from _with_steps(step.ops)
-
-
-def _require_translators(ops: Sequence[Op]) -> None:
-    missing: dict[str, list[Op]] = {}
-    for op in _with_steps(ops):
-        if op.type not in TRANSLATORS:
-            missing.setdefault(op.type, []).append(op)
-    if missing:
-        lines = [
-            f"\n  {first}" + (f", and {len(others)} more" if others else "")
-            for first, *others in missing.values()
-        ]
-        raise ParamregError(
-            f"These operators have no ONNX translation:{''.join(lines)}"
-            "\nExport outputs that do not need them."
-        )
 
 
 def _name_the_rest(nodes: Sequence[Node], labels: Sequence[str], names: dict[int, str]) -> None:

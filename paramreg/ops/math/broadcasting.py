@@ -1,7 +1,6 @@
 """Caffe2's two ways to align operands: numpy's, and the legacy one under `broadcast=1`."""
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +30,14 @@ def sum_to(x: Array, shape: tuple[int, ...]) -> Any:
     return total(x, axes).reshape(shape)
 
 
+def placed(shape: tuple[int, ...], rank: int, axis: int) -> tuple[int, ...]:
+    """`shape` from `axis` on, or last if that is -1, padded with ones to `rank` axes."""
+    if math.prod(shape) == 1:
+        return (1,) * rank
+    start = rank - len(shape) if axis == -1 else axis
+    return (*(1,) * start, *shape, *(1,) * rank)[:rank]
+
+
 class Aligned(Operator):
     """An operator whose B may cover only some axes of A: the last ones, or those from `axis`."""
 
@@ -51,10 +58,7 @@ class Aligned(Operator):
 
     def placed(self, shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
         """B's shape, padded with ones to A's rank."""
-        start = rank - len(shape) if self.axis == -1 else self.axis
-        if math.prod(shape) == 1:
-            return (1,) * rank
-        return (*(1,) * start, *shape, *(1,) * rank)[:rank]
+        return placed(shape, rank, self.axis)
 
     def require_fit(self, a: Shape, b: Shape) -> Shape:
         """A's shape, which B must fit into."""

@@ -47,7 +47,7 @@ class _Reshaping(KeepsDtype):
 
 
 @functools.lru_cache(1024)
-def _resolve(old: Shape, wish: Ints) -> Any:
+def resolve_shape(old: Shape, wish: Ints) -> Any:
     """`wish`, with each 0 taken from `old` and a -1 worked out."""
     valid = wish.count(-1) <= 1 and min(wish, default=0) >= -1
     require(valid, f"the shape {wish} may hold one -1 and no other negative number")
@@ -85,12 +85,12 @@ class Reshape(KeepsDtype):
 
     def infer(self, x: Tensor, shape: Tensor | None = None) -> tuple[Tensor | TensorType, Tensor]:
         if shape is None:
-            return Tensor(_resolve(x.shape, self.shape), x.dtype), Tensor((x.rank,), INT64)
+            return Tensor(resolve_shape(x.shape, self.shape), x.dtype), Tensor((x.rank,), INT64)
         return shaped_by(shape, x.dtype), Tensor((x.rank,), shape.dtype)
 
     def run(self, x: Array, shape: Array | None = None) -> tuple[Array, Array | None]:
         wish = self.shape if shape is None else tuple(shape.tolist())
-        y = x.reshape(_resolve(x.shape, wish))
+        y = x.reshape(resolve_shape(x.shape, wish))
         if not any(self.wanted[1:]):
             return y, None
         return y, np.array(x.shape, INT64 if shape is None else shape.dtype)

@@ -20,6 +20,14 @@ from paramreg.ops.shapes import (
     same_shape,
 )
 
+#: A bound beyond the end of every axis.
+END = 2**63 - 1
+
+
+def python_bound(at: int) -> int:
+    """One of Slice's bounds as Python counts it. In Caffe2, -1 is the very end of an axis."""
+    return END if at == -1 else at + 1 if at < 0 else at
+
 
 class _Slicing(KeepsDtype):
     checks_values = True

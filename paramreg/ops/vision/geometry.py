@@ -37,6 +37,21 @@ class Axis(NamedTuple):
         """How many windows fit an input of this size."""
         return (size + self.head + self.tail - self.span) // self.stride + 1
 
+    def same(self, size: int) -> "Axis":
+        """The axis padded as SAME does, so that a window starts at every stride of the input."""
+        total = (size - 1) // self.stride * self.stride + self.span - size
+        head = max(total, 0) // 2 - max(-total, 0) // 2
+        return self._replace(head=head, tail=max(total - head, 0))
+
+    def rounded_up(self) -> "Axis":
+        """The axis with a tail that gives an input of any size as many windows as ROUND_UP does."""
+        # A tail that is longer by stride - 1 rounds up. With a head, Caffe2 then drops one window
+        # if it starts after the input, which a tail shorter than the window never allows.
+        tail = self.head + self.stride - 1
+        if self.head:
+            tail = max(min(tail, self.span - 1), tail - self.stride)
+        return self._replace(tail=tail)
+
 
 class Spatial(Operator):
     """An operator on a batch of channels, each with some spatial axes."""
@@ -177,15 +192,10 @@ class Sliding(Strided):
         if self.legacy_pad in (EXPLICIT, VALID):
             return axis
         size = _fixed(size, f"the padding of legacy_pad={self.legacy_pad}")
-        head = axis.head
         if self.legacy_pad == SAME:
-            last = (size - 1) // axis.stride * axis.stride
-            head = int((last + axis.span - size) / 2)
-        else:
-            last = -((axis.span - size - 2 * head) // axis.stride) * axis.stride
-            if head and last >= size + head:  # The last window must start inside the input.
-                last -= axis.stride
-        return axis._replace(head=head, tail=max(max(last, -1) + axis.span - size - head, 0))
+            return axis.same(size)
+        last = (axis.rounded_up().steps(size) - 1) * axis.stride
+        return axis._replace(tail=max(max(last, -1) + axis.span - size - axis.head, 0))
 
     def output_size(self, i: int, size: Dim, kernel: Dim) -> Dim:
         """The output's size along spatial axis `i`."""

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from paramreg.errors import ParamregError, listing
+from paramreg.errors import ParamregError
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, translate_ops, translates
-from paramreg.graph import Versions
+from paramreg.formats.translation import step_links
 from paramreg.graph.types import INT32, INT64
 
 
@@ -36,27 +36,6 @@ def _gru(g: Builder, op: Any, h: Value, gates: Value, *clock: Value) -> Results:
     return _carried(op, clock, h * kept + candidate.Tanh() * (1 - kept), h)
 
 
-def _links(op: Any) -> tuple[dict[str, str], dict[str, str]]:
-    """The sequence behind each blob that a step reads, and the blob that it writes per state."""
-    links = list(zip(op.link_internal, op.link_external, op.link_offset))
-    read = {inner: outer for inner, outer, offset in links if offset == 0}
-    written = {outer: inner for inner, outer, offset in links if offset == 1}
-    step = Versions(op.step_net.ops)
-    made = {name for node in step.ops for name in node.outputs}
-    if (
-        set(op.link_window) - {1}
-        or set(written) != set(op.recurrent_states)
-        or not made.issuperset(written.values())
-        or made.intersection(read)
-        or (set(op.link_internal) - set(read)).intersection(step.external)
-    ):
-        raise ParamregError(
-            f"ONNX needs each step to read one entry of {listing(op.recurrent_states)} "
-            "and write the next"
-        )
-    return read, written
-
-
 def _first_entry(initial: Value, x: Value) -> Value:
     """An initial state in the shape (1, batch, size)."""
     if initial.rank == 3 and initial.shape[0] not in (1, None):
@@ -67,7 +46,7 @@ def _first_entry(initial: Value, x: Value) -> Value:
 
 @translates("RecurrentNetwork")
 def _network(g: Builder, op: Any, *inputs: Value) -> Results:
-    x, (read, written) = inputs[0], _links(op)
+    x, (read, written) = inputs[0], step_links(op, "ONNX")
     places = zip(op.recurrent_states, op.initial_recurrent_state_ids)
     firsts = {state: _first_entry(inputs[position], x) for state, position in places}
     before = {state: g.value(h.dtype, state).shaped(h.shape) for state, h in firsts.items()}

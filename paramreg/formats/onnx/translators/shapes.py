@@ -5,8 +5,7 @@ from typing import Any
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, family, translates
 from paramreg.graph.types import BOOL, INT64
-
-_END = 2**63 - 1
+from paramreg.ops.tensor.slicing import END, python_bound
 
 
 @translates(
@@ -141,8 +140,6 @@ def _slice(g: Builder, op: Any, x: Value, *bounds: Value) -> Results:
     """In Caffe2 the bound -1 is the end of an axis, not its last element."""
     if bounds:
         given = [bound.cast(INT64) for bound in bounds]
-        return x.Slice(*[at.Equal(-1).where(_END, at.Less(0).where(at + 1, at)) for at in given])
-    starts, ends = (
-        [_END if at == -1 else at + (at < 0) for at in bound] for bound in (op.starts, op.ends)
-    )
+        return x.Slice(*[at.Equal(-1).where(END, at.Less(0).where(at + 1, at)) for at in given])
+    starts, ends = (list(map(python_bound, bound)) for bound in (op.starts, op.ends))
     return x.Slice(starts, ends) if starts else x

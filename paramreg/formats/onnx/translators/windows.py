@@ -18,14 +18,7 @@ def _ranks(name: str) -> str:
 def _axis(op: Any, i: int, size: int | None, kernel: int) -> Axis:
     """One spatial axis. Its pads are right for every size, unless `_pads_vary`."""
     axis: Axis = op.axis(i, kernel if size is None else size, kernel)
-    if size is not None or op.legacy_pad != ROUND_UP:
-        return axis
-    # A tail that is longer by stride - 1 rounds up. With a head, Caffe2 then drops one window
-    # if it starts after the input, which a tail shorter than the window never allows.
-    tail = axis.head + axis.stride - 1
-    if axis.head:
-        tail = max(min(tail, axis.span - 1), tail - axis.stride)
-    return axis._replace(tail=tail)
+    return axis.rounded_up() if size is None and op.legacy_pad == ROUND_UP else axis
 
 
 def _pads_vary(op: Any, x: Value, axes: Sequence[Axis]) -> bool:

@@ -1,0 +1,57 @@
+"""What translating a net needs, whether to ONNX or to PyTorch."""
+
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+from paramreg.errors import ParamregError, listing
+from paramreg.graph import Graph, Op, Versions
+
+
+def with_nested(ops: Sequence[Op]) -> Iterator[Op]:
+    """Each operator, followed by those of the nets that it runs."""
+    for op in ops:
+        yield op
+        for name, net in op.args.items():
+            if isinstance(net, Graph) and name != "backward_step_net":
+                yield from with_nested(net.ops)
+
+
+def require_translators(ops: Sequence[Op], translated: Container[str], target: str) -> None:
+    """Refuse operators that are not `translated`, all in one error."""
+    missing: dict[str, list[Op]] = {}
+    for op in with_nested(ops):
+        if op.type not in translated:
+            missing.setdefault(op.type, []).append(op)
+    if missing:
+        lines = [
+            f"\n  {first}" + (f", and {len(others)} more" if others else "")
+            for first, *others in missing.values()
+        ]
+        raise ParamregError(
+            f"These operators have no {target} translation:{''.join(lines)}"
+            "\nChoose outputs that do not need them."
+        )
+
+
+def step_links(op: Any, target: str) -> tuple[dict[str, str], dict[str, str]]:
+    """A RecurrentNetwork's links, if a scan can follow them.
+
+    They are the sequence behind each blob that a step reads, and the blob that it writes per state.
+    """
+    links = list(zip(op.link_internal, op.link_external, op.link_offset))
+    read = {inner: outer for inner, outer, offset in links if offset == 0}
+    written = {outer: inner for inner, outer, offset in links if offset == 1}
+    step = Versions(op.step_net.ops)
+    made = {name for node in step.ops for name in node.outputs}
+    if (
+        set(op.link_window) - {1}
+        or set(written) != set(op.recurrent_states)
+        or not made.issuperset(written.values())
+        or made.intersection(read)
+        or (set(op.link_internal) - set(read)).intersection(step.external)
+    ):
+        raise ParamregError(
+            f"{target} needs each step to read one entry of {listing(op.recurrent_states)} "
+            "and write the next"
+        )
+    return read, written
