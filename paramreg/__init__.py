@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from paramreg.graph.collector import collector_paused
 
 with collector_paused():
-    # `distributed` and `formats` register operators, so they cannot wait until they are used.
-    from paramreg import distributed, formats, init, layers, optim  # noqa: F401
+    from paramreg import distributed, init, layers, optim
     from paramreg.errors import (
         FormatError,
         ParamregError,
@@ -25,8 +24,8 @@ with collector_paused():
 if TYPE_CHECKING:
     from paramreg import visit
     from paramreg.formats.loading import load_checkpoint
-    from paramreg.formats.net_loading import load_nets
-    from paramreg.formats.nets import save_nets
+    from paramreg.formats.nets.loading import load_nets
+    from paramreg.formats.nets.saving import save_nets
     from paramreg.formats.onnx import export_onnx
     from paramreg.formats.saving import save_checkpoint
     from paramreg.formats.yaml import load_yaml
@@ -35,10 +34,10 @@ else:
     _LATER = {
         "export_onnx": "formats.onnx",
         "load_checkpoint": "formats.loading",
-        "load_nets": "formats.net_loading",
+        "load_nets": "formats.nets.loading",
         "load_yaml": "formats.yaml",
         "save_checkpoint": "formats.saving",
-        "save_nets": "formats.nets",
+        "save_nets": "formats.nets.saving",
         "visit": "visit",
     }
 

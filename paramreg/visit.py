@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.checkpoints.reader import Checkpoint
 from paramreg.errors import ParamregError, ShapeError, SharingError, did_you_mean, itemized
-from paramreg.formats.checkpoint import Checkpoint
 from paramreg.graph import Array, Shape
 from paramreg.graph.types import is_float
 from paramreg.params import ParameterTags

@@ -9,8 +9,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from paramreg.formats import minidb
-from paramreg.formats.records import write_record
+from paramreg.checkpoints import minidb
+from paramreg.checkpoints.records import write_record
 from paramreg.graph import Graph, Op
 from paramreg.graph.types import physical_memory
 from paramreg.proto import schema
@@ -24,7 +24,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (2**29, 2**29))
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 import numpy as np
 import paramreg as pr
-from paramreg.formats.checkpoint import Checkpoint
+from paramreg.checkpoints.reader import Checkpoint
 
 def run(folder):
     model, ws = pr.load_nets(folder)

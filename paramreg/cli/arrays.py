@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from paramreg.checkpoints import files, npz_file
+from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.stored import Stored, Table
 from paramreg.errors import FormatError, ParamregError, did_you_mean, listing
-from paramreg.formats import files, npz_file
-from paramreg.formats.checkpoint import Checkpoint
-from paramreg.formats.stored import Stored, Table
 from paramreg.graph import Array, TensorType
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from paramreg import init
+from paramreg.checkpoints.reader import Checkpoint
 from paramreg.cli import terminal
 from paramreg.cli.sources import Loaded
 from paramreg.errors import listing, warn
-from paramreg.formats.checkpoint import Checkpoint
 from paramreg.graph import Array
 from paramreg.graph.types import human_bytes, is_float, raw_bytes
 from paramreg.model import ModelHelper

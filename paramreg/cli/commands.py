@@ -22,8 +22,8 @@ from paramreg.cli.options import (
 )
 from paramreg.cli.sources import Loaded, Opener, is_yaml
 from paramreg.errors import ParamregError
-from paramreg.formats.discovery import LostWeights
 from paramreg.formats.drawing import save_drawing, to_dot
+from paramreg.formats.nets.discovery import LostWeights
 from paramreg.formats.yaml.schema import describe
 
 app = Typer(

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramreg import visit
+from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.stored import Table
 from paramreg.cli import terminal
 from paramreg.cli.sources import Loaded, Tensors
 from paramreg.errors import listing
-from paramreg.formats.checkpoint import Checkpoint
-from paramreg.formats.stored import Table
 from paramreg.graph import Graph, Op, TensorType
 from paramreg.ops import OPERATORS
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paramreg import export_onnx, save_nets
+from paramreg.checkpoints import minidb, npz_file, safetensors_file
+from paramreg.checkpoints.reader import Checkpoint
 from paramreg.cli.sources import Loaded
 from paramreg.errors import ParamregError
-from paramreg.formats import minidb, npz_file, safetensors_file
-from paramreg.formats.checkpoint import Checkpoint
-from paramreg.formats.nets import save_predictor
+from paramreg.formats.nets.saving import save_predictor
 from paramreg.graph import Shape
 
 

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from paramreg.checkpoints.reader import Checkpoint
 from paramreg.cli.sources import Loaded
 from paramreg.cli.terminal import columns, counted
 from paramreg.errors import UnknownNameError, did_you_mean
-from paramreg.formats.checkpoint import Checkpoint
 from paramreg.graph import DType, Shape, TensorType
 from paramreg.graph.types import human_bytes
 from paramreg.model import ModelHelper

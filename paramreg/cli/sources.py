@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paramreg import load_checkpoint, load_nets
+from paramreg.checkpoints import files
+from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.stored import Stored, Table
 from paramreg.cli import terminal
 from paramreg.errors import FormatError, ParamregError, Site
-from paramreg.formats import files, predictor
-from paramreg.formats.checkpoint import Checkpoint
+from paramreg.formats.nets import predictor
 from paramreg.formats.saving import contents
-from paramreg.formats.stored import Stored, Table
 from paramreg.formats.yaml import MAX_DEPTH, MAX_OPERATORS
 from paramreg.formats.yaml.builder import build_file
 from paramreg.formats.yaml.nodes import Limits

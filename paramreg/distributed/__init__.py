@@ -5,6 +5,6 @@ Without a launcher, the same script runs as one rank and needs no MPI.
 
 from paramreg.distributed.optimizer import DataParallel
 from paramreg.distributed.sharding import shard
-from paramreg.distributed.world import rank, size
+from paramreg.mpi import rank, size
 
 __all__ = ["DataParallel", "rank", "shard", "size"]

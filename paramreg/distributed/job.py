@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.distributed.collectives import Collective
 from paramreg.distributed.lookups import localized
-from paramreg.distributed.world import JobError, world
 from paramreg.errors import ParamregError
 from paramreg.graph import Graph
+from paramreg.mpi import JobError, world
 from paramreg.ops import OPERATORS, Operator
+from paramreg.ops.collectives import Collective
 from paramreg.params import Parameter, Registry
 from paramreg.params.job import Job, Result
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from paramreg.distributed.collectives import RowsToOwners
 from paramreg.errors import ParamregError
 from paramreg.graph import Op
 from paramreg.ops import OPERATORS, Operator, bind
+from paramreg.ops.collectives import RowsToOwners
 from paramreg.ops.emit import Emitter
 from paramreg.ops.sparse.lookups import Gather
 from paramreg.params import Parameter

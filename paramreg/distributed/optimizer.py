@@ -4,13 +4,13 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from paramreg.distributed.job import Facts, MpiJob, registry_facts, require_agreement
-from paramreg.distributed.world import size
 from paramreg.errors import ParamregError
 from paramreg.graph import GradientSlice
 from paramreg.graph.types import INT64
 from paramreg.model import ModelHelper, Net
 from paramreg.model.gradients import Gradients, known_blobs
 from paramreg.model.net import Blobs
+from paramreg.mpi import size
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.emit import Gradient
 from paramreg.optim.base import Optimizer, Step

@@ -2,9 +2,9 @@
 
 from paramreg.distributed.job import MpiJob, registry_facts, require_agreement
 from paramreg.distributed.lookups import localized
-from paramreg.distributed.world import owned_rows, rank, size
 from paramreg.errors import ParamregError
 from paramreg.model import ModelHelper, ParameterInfo
+from paramreg.mpi import owned_rows, rank, size
 from paramreg.params import ParameterType
 from paramreg.params.registry import Change
 

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paramreg.checkpoints import sharded
+from paramreg.checkpoints.files import PathLike
+from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.stored import Stored
 from paramreg.errors import (
     FormatError,
     ParamregError,
@@ -15,12 +19,8 @@ from paramreg.errors import (
     itemized,
     warn,
 )
-from paramreg.formats import sharded
-from paramreg.formats.checkpoint import Checkpoint
-from paramreg.formats.files import PathLike
 from paramreg.formats.saving import Rename, renamer
 from paramreg.formats.state import inherited
-from paramreg.formats.stored import Stored
 from paramreg.graph import Array, DType, TensorType
 from paramreg.graph.types import FLOAT32, is_float, read_only
 from paramreg.params import Parameter, Registry, Role

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable, Mapping
 
+from paramreg.checkpoints import minidb, npz_file, safetensors_file, sharded
+from paramreg.checkpoints.files import PathLike, as_path
+from paramreg.checkpoints.stored import Stored, Table
 from paramreg.errors import FormatError, ParamregError, expect
-from paramreg.formats import minidb, npz_file, safetensors_file, sharded
-from paramreg.formats.files import PathLike, as_path
-from paramreg.formats.stored import Stored, Table
 from paramreg.params import Parameter, Role
 from paramreg.runtime import Workspace
 from paramreg.runtime.spare import Spare, following

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from paramreg.checkpoints import sharded
+from paramreg.checkpoints.reader import Checkpoint
 from paramreg.errors import FormatError
-from paramreg.formats import sharded
-from paramreg.formats.checkpoint import Checkpoint
 from paramreg.params import Registry
 from paramreg.runtime.spare import Entry, Spare, following
 

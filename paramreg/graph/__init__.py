@@ -1,7 +1,7 @@
 """Nets as immutable data: operators, graphs, tensor types and blob versions."""
 
+from paramreg.arrays import UNKNOWN, Array, Dim, DType, Shape, TensorType
 from paramreg.graph.nodes import GradientSlice, Graph, Op, RawArgument, fresh_name
-from paramreg.graph.types import UNKNOWN, Array, Dim, DType, Shape, TensorType
 from paramreg.graph.versions import Versions
 
 __all__ = [

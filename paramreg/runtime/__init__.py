@@ -1,6 +1,5 @@
 """Values, and the compiled plans that compute with them."""
 
-from paramreg.runtime import recurrent as recurrent  # Registers its operators.
 from paramreg.runtime.workspace import ScopeView, Workspace
 
 __all__ = ["ScopeView", "Workspace"]

@@ -1,45 +1,12 @@
 """The step net of a recurrent operator: one time step, forward or backward."""
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
-from paramreg.errors import FormatError, ParamregError
-from paramreg.graph import Array, Graph, Op, Versions, fresh_name
-from paramreg.ops import OPERATORS, Operator
+from paramreg.graph import Array, Graph, Versions, fresh_name
 from paramreg.ops.context import Environment
 from paramreg.passes.gradients import Request, differentiate
-from paramreg.proto import schema
-from paramreg.proto.convert import graph_from_proto
 from paramreg.runtime.cells import Store
 from paramreg.runtime.plan import Plan, require_known_operators
-
-
-def as_graph(net: Any) -> Graph:
-    """A net that an argument holds: nested or, in old files, as text."""
-    return net if isinstance(net, Graph) else _parsed(net)
-
-
-@functools.lru_cache(16)
-def _parsed(text: Any) -> Graph:
-    from google.protobuf import text_format
-
-    if not isinstance(text, str | bytes):
-        raise ParamregError(f"'step_net' must be a net, not {repr(text)[:60]}")
-    try:
-        return graph_from_proto(text_format.Parse(text, schema.NetDef(), allow_unknown_field=True))
-    except (text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
-        raise FormatError(f"'step_net' is not a net in text form: {error}") from None
-
-
-def role_of(op: Op, position: int) -> str:
-    """The role of a node's input. A recurrent node's inputs have theirs in its step net."""
-    uses = [(op, position)]
-    if "step_net" in op.args:
-        name, inner = op.inputs[position], as_graph(op.args["step_net"]).ops
-        uses = [(node, node.inputs.index(name)) for node in inner if name in node.inputs]
-    roles = (OPERATORS.get(node.type, Operator).role(place) for node, place in uses)
-    return next(filter(None, roles), "")
 
 
 class StepNet:

@@ -4,8 +4,8 @@ from google.protobuf import text_format
 
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core, utils, workspace
+from paramreg.checkpoints import minidb
 from paramreg.errors import ParamregError, ParamregWarning
-from paramreg.formats import minidb
 from paramreg.graph import Graph, Op
 from paramreg.ops.context import Environment
 from paramreg.runtime.cells import Store

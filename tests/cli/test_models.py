@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import paramreg as pr
-from paramreg.formats import safetensors_file
+from paramreg.checkpoints import safetensors_file
 from paramreg.formats.yaml.schema import describe
 
 

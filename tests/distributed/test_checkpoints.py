@@ -10,9 +10,9 @@ import pytest
 
 import paramreg as pr
 from paramreg import distributed, init, optim
+from paramreg.checkpoints import files
+from paramreg.checkpoints.reader import Checkpoint
 from paramreg.distributed import DataParallel
-from paramreg.formats import files
-from paramreg.formats.checkpoint import Checkpoint
 from tests.distributed import models
 from tests.distributed.models import assert_same, prepare, train
 from tests.distributed.ranks import ROOT, attempt, run

@@ -5,9 +5,9 @@ import pytest
 
 import paramreg as pr
 from paramreg import distributed, init, layers, optim
+from paramreg.checkpoints.reader import Checkpoint
 from paramreg.distributed import DataParallel
-from paramreg.distributed.world import world
-from paramreg.formats.checkpoint import Checkpoint
+from paramreg.mpi import world
 from tests.distributed import models
 from tests.distributed.models import assert_same, prepare, train
 from tests.distributed.ranks import ROOT, launch, run

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from paramreg.checkpoints import files, minidb, records
 from paramreg.errors import FormatError
-from paramreg.formats import files, minidb, records
 from paramreg.proto.schema import message_class
 
 BlobProto = message_class("caffe2.BlobProto")

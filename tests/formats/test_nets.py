@@ -8,7 +8,7 @@ import pytest
 import paramreg as pr
 from paramreg import init, layers, optim, visit
 from paramreg.errors import ParamregWarning
-from paramreg.formats.nets import save_predictor
+from paramreg.formats.nets.saving import save_predictor
 from paramreg.graph.types import as_dtype
 from paramreg.proto import schema
 from tests.support.models import assert_same, images, siamese, values

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from paramreg.checkpoints import pickles
 from paramreg.errors import FormatError
-from paramreg.formats import pickles
 
 DATA = Path(__file__).parents[1] / "data"
 WEIGHTS = np.arange(6, dtype="f").reshape(2, 3) - 2.5

@@ -3,8 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from paramreg.checkpoints import files, minidb
 from paramreg.errors import FormatError
-from paramreg.formats import files, minidb, predictor
+from paramreg.formats.nets import predictor
 from paramreg.graph import Graph, Op
 from paramreg.proto.convert import graph_to_proto
 from tests.support.operators import evaluate

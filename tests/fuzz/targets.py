@@ -14,9 +14,9 @@ import numpy as np
 
 import paramreg as pr
 from paramreg import layers, optim
-from paramreg.formats import minidb, records
-from paramreg.formats.checkpoint import Checkpoint
-from paramreg.formats.nets import save_predictor
+from paramreg.checkpoints import minidb, records
+from paramreg.checkpoints.reader import Checkpoint
+from paramreg.formats.nets.saving import save_predictor
 from paramreg.proto import schema
 from tests.fuzz.edits import Dice, edit_bytes, edit_json, edit_message, edit_text
 from tests.support.peers import ROOT

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import paramreg as pr
-from paramreg.formats.nets import save_predictor
+from paramreg.formats.nets.saving import save_predictor
 from tests.support.models import siamese
 
 # The two models differ in structure and in values, so a mixed pair cannot pass.

@@ -5,8 +5,8 @@ import os
 import weakref
 
 from paramreg.caffe2.errors import Caffe2RuntimeError
-from paramreg.formats import files
-from paramreg.formats.records import require_minidb, scan, write_record
+from paramreg.checkpoints import files
+from paramreg.checkpoints.records import require_minidb, scan, write_record
 
 
 class Mode(enum.IntEnum):

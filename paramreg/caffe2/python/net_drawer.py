@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from paramreg.caffe2.errors import out_of_scope
 from paramreg.caffe2.python import core
+from paramreg.checkpoints import files
 from paramreg.errors import ParamregError
-from paramreg.formats import files
 from paramreg.proto.convert import graph_to_proto
 
 OP_STYLE = {"shape": "box", "color": "#0F9D58", "style": "filled", "fontcolor": "#FFFFFF"}

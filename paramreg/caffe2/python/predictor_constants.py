@@ -1,5 +1,5 @@
 """The keys of a predictor file."""
 
-from paramreg.formats.predictor import KEYS
+from paramreg.formats.nets.predictor import KEYS
 
 predictor_constants = KEYS

@@ -13,8 +13,8 @@ from paramreg.caffe2.errors import Caffe2RuntimeError, require
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core
 from paramreg.caffe2.python._operators import argument_value
+from paramreg.checkpoints.tensors import PackedTensor, decode_chunks, encode_chunks
 from paramreg.errors import FormatError
-from paramreg.formats.tensors import PackedTensor, decode_chunks, encode_chunks
 from paramreg.graph import Array
 from paramreg.graph.types import CAFFE2_CODES
 from paramreg.proto import convert

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from paramreg.checkpoints.files import PathLike, replacing
 from paramreg.errors import ParamregError
 from paramreg.formats.drawing.folding import Scope, common_scope, constant_makers, fold
-from paramreg.formats.files import PathLike, replacing
 from paramreg.graph import Op, Shape
 from paramreg.model import Net
 from paramreg.model.table import printable

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from paramreg.checkpoints.files import PathLike
 from paramreg.errors import ParamregError
-from paramreg.formats.files import PathLike
 from paramreg.model import ModelHelper
 from paramreg.model.net import Blobs
 from paramreg.runtime import Workspace

@@ -14,6 +14,7 @@ from paramreg.graph import UNKNOWN, Dim, DType, Op, TensorType
 from paramreg.graph.types import FLOAT32, INT32, INT64, as_dtype, as_shape, count
 from paramreg.model import Net
 from paramreg.ops import Operator, bind
+from paramreg.ops.control.recurrent import RecurrentNetwork
 from paramreg.ops.math.broadcasting import Binary
 from paramreg.ops.math.elementwise import Unary
 from paramreg.ops.math.linear import FC
@@ -21,7 +22,6 @@ from paramreg.ops.nn.standardize import PerChannel
 from paramreg.ops.vision.conv import Conv, ConvTranspose
 from paramreg.ops.vision.geometry import Spatial
 from paramreg.passes.shapes import infer_op
-from paramreg.runtime.recurrent import RecurrentNetwork
 
 _RANKS = (2, 3, 4, 5, 1, 0)
 _DTYPES = tuple(map(as_dtype, ("float32", "int64", "int32", "float16", "float64", "bool")))

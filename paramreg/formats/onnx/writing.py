@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from paramreg.checkpoints.files import PathLike, replacing
 from paramreg.errors import ParamregError, ShapeError
-from paramreg.formats.files import PathLike, replacing
 from paramreg.formats.onnx.builder import IR_VERSION, OPSET, Body, Node
 from paramreg.formats.onnx.translation import Program
 from paramreg.graph import Array, DType, TensorType

@@ -1,6 +1,6 @@
 """Models written in YAML. They drive the same builder as Python code does."""
 
-from paramreg.formats.files import PathLike
+from paramreg.checkpoints.files import PathLike
 from paramreg.model import ModelHelper
 
 __all__ = ["load_yaml"]

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paramreg.checkpoints.files import PathLike
 from paramreg.errors import FormatError, Site
-from paramreg.formats.files import PathLike
 from paramreg.formats.yaml import steps, values
 from paramreg.formats.yaml.blobs import Blobs
 from paramreg.formats.yaml.document import read_document

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
+from paramreg.checkpoints.files import mapped
 from paramreg.errors import Site, did_you_mean
-from paramreg.formats.files import mapped
 from paramreg.formats.yaml import nodes
 from paramreg.formats.yaml.nodes import Entry, Limits, Node
 

@@ -8,9 +8,9 @@ from paramreg.caffe2.errors import require
 from paramreg.caffe2.proto import metanet_pb2
 from paramreg.caffe2.python import core, scope, workspace
 from paramreg.caffe2.python.predictor import predictor_py_utils as utils
+from paramreg.checkpoints import files, minidb
 from paramreg.errors import listing
-from paramreg.formats import files, minidb
-from paramreg.formats.predictor import KEYS, read_table
+from paramreg.formats.nets.predictor import KEYS, read_table
 from paramreg.graph import Graph, Op
 from paramreg.proto.convert import graph_to_proto
 

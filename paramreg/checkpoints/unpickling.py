@@ -13,9 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from paramreg.arrays import Array, as_shape
 from paramreg.errors import FormatError
-from paramreg.graph import Array
-from paramreg.graph.types import as_shape
 
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}

@@ -7,9 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from paramreg.arrays import (
+    CAFFE2_CODES,
+    FLOAT16,
+    FLOAT32,
+    STRING,
+    Array,
+    DType,
+    Shape,
+    TensorType,
+    as_dtype,
+    as_shape,
+)
 from paramreg.errors import FormatError
-from paramreg.graph import Array, DType, Shape, TensorType
-from paramreg.graph.types import CAFFE2_CODES, FLOAT16, FLOAT32, STRING, as_dtype, as_shape
 from paramreg.proto.schema import message_class
 
 PackedTensor = message_class("paramreg.PackedTensor")

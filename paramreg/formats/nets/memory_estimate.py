@@ -7,7 +7,7 @@ from paramreg.graph import Op, TensorType
 from paramreg.passes.shapes import with_types
 
 
-def requested_bytes(ops: Iterable[Op], known: Mapping[str, TensorType]) -> int:
+def memory_estimate(ops: Iterable[Op], known: Mapping[str, TensorType]) -> int:
     """By how much the operators' results outgrow their largest inputs, temporaries included.
 
     A fill counts in full, and a reshape or an update not at all. Nor do results of unknown size,

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.distributed.world import owned_rows, world
 from paramreg.graph import Array
 from paramreg.graph.types import FLOAT32, FLOAT64, INT64, is_float
-from paramreg.ops import Operator, register_op
+from paramreg.mpi import owned_rows, world
+from paramreg.ops.base import Operator, register_op
 from paramreg.ops.shapes import Tensor, require, require_integer
 from paramreg.ops.sparse.bags import scaled
 from paramreg.ops.sparse.lookups import check_ids, take

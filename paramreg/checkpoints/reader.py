@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from paramreg.arrays import Array
+from paramreg.checkpoints import files, minidb, npz_file, pickles, safetensors_file, sharded
+from paramreg.checkpoints.files import PathLike
+from paramreg.checkpoints.stored import Stored, Table
 from paramreg.errors import FormatError, UnknownNameError, did_you_mean
-from paramreg.formats import files, minidb, npz_file, pickles, safetensors_file, sharded
-from paramreg.formats.files import PathLike
-from paramreg.formats.stored import Stored, Table
-from paramreg.graph import Array
 
 
 class Checkpoint(Mapping[str, Array]):

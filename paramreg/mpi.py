@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import Array, raw_bytes
 from paramreg.errors import ParamregError
-from paramreg.graph import Array
-from paramreg.graph.types import raw_bytes
 
 #: Launchers set one of these: MPICH, Intel MPI and Slurm, then PMIx, Open MPI and Cray.
 _LAUNCHED = ("PMI_RANK", "PMI_PORT", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE", "PALS_RANKID")

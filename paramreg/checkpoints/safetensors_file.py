@@ -14,12 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import Array, DType, as_dtype, as_shape, raw_bytes
+from paramreg.checkpoints import files
+from paramreg.checkpoints.files import PathLike
+from paramreg.checkpoints.stored import TABLE_KEY, Stored, Table
 from paramreg.errors import FormatError
-from paramreg.formats import files
-from paramreg.formats.files import PathLike
-from paramreg.formats.stored import TABLE_KEY, Stored, Table
-from paramreg.graph import Array, DType
-from paramreg.graph.types import as_dtype, as_shape, raw_bytes
 
 _DTYPES = {
     "BOOL": "bool",

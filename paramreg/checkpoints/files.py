@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from google.protobuf.message import DecodeError
-
 from paramreg.errors import FormatError, ParamregError, expect, listing
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -47,7 +45,9 @@ def reading(path: PathLike) -> Iterator[None]:
         if getattr(error, "path", None) is not None:
             raise
         raise located(path, error) from error
-    except DecodeError as error:
+    except Exception as error:
+        if type(error).__name__ != "DecodeError":  # Protobuf's, which is not imported for this.
+            raise
         raise located(
             path, "It is damaged or cut short; a message in it does not parse."
         ) from error

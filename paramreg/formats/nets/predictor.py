@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.checkpoints import files, minidb
+from paramreg.checkpoints.records import Bytes, first_key
 from paramreg.errors import FormatError, listing
-from paramreg.formats import files, minidb
-from paramreg.formats.records import Bytes, first_key
 from paramreg.graph import Array, Graph, Op, Versions, fresh_name
 from paramreg.ops.fills.given import given_ops
 from paramreg.proto.convert import graph_from_proto, graph_to_proto

@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import Array, as_dtype, as_shape, require_memory
+from paramreg.checkpoints import files
+from paramreg.checkpoints.files import PathLike
+from paramreg.checkpoints.stored import Stored, Table
 from paramreg.errors import FormatError
-from paramreg.formats import files
-from paramreg.formats.files import PathLike
-from paramreg.formats.stored import Stored, Table
-from paramreg.graph import Array
-from paramreg.graph.types import as_dtype, as_shape, require_memory
 
 _NPY: Any = np.lib.format
 _COMMENT_MARK = b"paramreg"

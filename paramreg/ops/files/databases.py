@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.checkpoints import files, minidb
+from paramreg.checkpoints.records import require_minidb
+from paramreg.checkpoints.tensors import CHUNK_SIZE
 from paramreg.errors import FormatError, ParamregError, ShapeError, did_you_mean, listing, warn
-from paramreg.formats import files, minidb
-from paramreg.formats.datasets import Reader, as_reader
-from paramreg.formats.records import require_minidb
-from paramreg.formats.tensors import CHUNK_SIZE
 from paramreg.graph import Array, TensorType
 from paramreg.graph.types import BOOL
-from paramreg.ops import Operator, register_op
 from paramreg.ops.arguments import Strings
+from paramreg.ops.base import Operator, register_op
 from paramreg.ops.context import Context
 from paramreg.ops.control.counters import Mutex
+from paramreg.ops.files.datasets import Reader, as_reader
 from paramreg.ops.shapes import require
 from paramreg.proto.schema import message_class
 

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from paramreg.checkpoints import files
+from paramreg.checkpoints.files import PathLike
 from paramreg.errors import FormatError, expect, listing
-from paramreg.formats import files, net_files, predictor
-from paramreg.formats.demand import requested_bytes
-from paramreg.formats.discovery import build_model
-from paramreg.formats.files import PathLike
-from paramreg.formats.net_files import NetFile
+from paramreg.formats.nets import net_file, predictor
+from paramreg.formats.nets.discovery import build_model
+from paramreg.formats.nets.memory_estimate import memory_estimate
+from paramreg.formats.nets.net_file import NetFile
 from paramreg.graph import Versions
 from paramreg.graph.types import require_memory
 from paramreg.model import ModelHelper, manifest
@@ -42,10 +43,10 @@ def load_nets(
     if predict is None:
         graphs = predictor.read_predictor(source)
         with files.reading(source):
-            init_file, predict_file = (net_files.checked(source, graph) for graph in graphs)
+            init_file, predict_file = (net_file.checked(source, graph) for graph in graphs)
     else:
-        init_file = net_files.read_net(source, verify=verify)
-        predict_file = net_files.read_net(net_files.current_predict(source, predict), verify=verify)
+        init_file = net_file.read_net(source, verify=verify)
+        predict_file = net_file.read_net(net_file.current_predict(source, predict), verify=verify)
         _check_roles(init_file, predict_file)
         if verify:
             _check_seals(init_file, predict_file)
@@ -55,8 +56,8 @@ def load_nets(
     blobs = model.registry.blobs
     for file, requested in (
         (init_file, sum(parameter.nbytes for parameter in blobs.values())),
-        (init_file, requested_bytes(init_file.graph.ops, {})),
-        (predict_file, requested_bytes(predict_file.graph.ops, {n: blobs[n].type for n in blobs})),
+        (init_file, memory_estimate(init_file.graph.ops, {})),
+        (predict_file, memory_estimate(predict_file.graph.ops, {n: blobs[n].type for n in blobs})),
     ):
         with files.reading(file.path):
             require_memory("Its fills' total", requested, max_memory)
@@ -81,7 +82,7 @@ def _locate(source: Path, predict: PathLike | None) -> tuple[Path, PathLike | No
             f"{source} is not a minidb predictor. Give an init net and a predict net, or their "
             "folder."
         )
-    if Path(net_files.current_predict(source, twin)).exists():
+    if Path(net_file.current_predict(source, twin)).exists():
         return source, twin
     found = _find(source.parent, "*predict*", "predict_net.*")
     plain = source.name.replace("_init", "")  # As in model_init.pb beside model.pb.
@@ -120,7 +121,7 @@ def _check_seals(init: NetFile, predict: NetFile) -> None:
     """Text nets are there to be edited, so only a binary predict net is held to its digest."""
     sealed = [f for f in (predict, init) if f.manifest and f.manifest.HasField("seal")]
     if sealed and not predict.is_text:
-        actual = net_files.digest(predict.graph)
+        actual = net_file.digest(predict.graph)
         for file in sealed:
             if file.manifest.seal.predict_digest != actual:
                 cause = (

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from paramreg.arrays import Array
+from paramreg.checkpoints import files
+from paramreg.checkpoints.records import Bytes, first_key, scan, write_record
+from paramreg.checkpoints.tensors import CHUNK_SIZE, decode_chunks, encode_chunks
 from paramreg.errors import FormatError, ParamregError
-from paramreg.formats import files
-from paramreg.formats.records import Bytes, first_key, scan, write_record
-from paramreg.formats.tensors import CHUNK_SIZE, decode_chunks, encode_chunks
-from paramreg.graph import Array
 from paramreg.proto.schema import message_class
 
 _PackedBlob = message_class("paramreg.PackedBlob")

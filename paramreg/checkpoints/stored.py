@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from paramreg.arrays import Array, DType
 from paramreg.errors import FormatError
-from paramreg.graph import Array, DType
 
 #: The key of the table in a safetensors file's metadata.
 TABLE_KEY = "paramreg"

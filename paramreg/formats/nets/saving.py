@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from paramreg.checkpoints import files
+from paramreg.checkpoints.files import PathLike
 from paramreg.errors import ParamregError, listing, warn
-from paramreg.formats import caffe2_limits, files, net_files, predictor
-from paramreg.formats.files import PathLike
+from paramreg.formats.nets import caffe2_limits, net_file, predictor
 from paramreg.graph import Graph, Op
 from paramreg.graph.types import FLOAT32, FLOAT64
 from paramreg.model import ModelHelper, manifest
@@ -38,8 +39,8 @@ def save_nets(
     graph, described, parameters = _exported(model, ws, outputs)
     registry = model.registry
     as_values = [p for p in parameters if _needs_values(registry, p, ws)]
-    if sum(p.size * _wire_bytes(p) for p in as_values) > net_files.MAX_BYTES:
-        raise net_files.too_large("The init net")
+    if sum(p.size * _wire_bytes(p) for p in as_values) > net_file.MAX_BYTES:
+        raise net_file.too_large("The init net")
     source, valued = Workspace(registry) if ws is None else ws, {p.name for p in as_values}
     rounded: list[str] = []
     foreign: list[str] = []
@@ -53,14 +54,14 @@ def save_nets(
             foreign.extend(parameter.name for op in ops if not caffe2_limits.in_caffe2(op))
             yield ops
 
-    of_init, digest = _init_manifest(model, parameters), net_files.digest(graph)
+    of_init, digest = _init_manifest(model, parameters), net_file.digest(graph)
     described.seal.CopyFrom(schema.Seal(kind="PREDICT", predict_digest=digest))
     of_init.seal.CopyFrom(schema.Seal(kind="INIT", predict_digest=digest))
     suffix, folder = "pbtxt" if text else "pb", files.as_path(folder)
     init_path, predict_path = folder / f"init_net.{suffix}", folder / f"predict_net.{suffix}"
 
     def init_data() -> Iterator[bytes]:
-        yield from net_files.encoded(Graph(f"{graph.name}_init"), groups(), of_init, text)
+        yield from net_file.encoded(Graph(f"{graph.name}_init"), groups(), of_init, text)
         if rounded:
             warn(
                 f"Caffe2 reads the float64 values of {listing(rounded)} rounded to float32. "
@@ -69,8 +70,8 @@ def save_nets(
         if foreign:
             warn(f"Real Caffe2 cannot run the init net: it lacks the dtype of {listing(foreign)}.")
 
-    predict_data = net_files.encoded(graph, [list(graph.ops)], described, text)
-    net_files.write_pair(init_path, init_data(), predict_path, predict_data)
+    predict_data = net_file.encoded(graph, [list(graph.ops)], described, text)
+    net_file.write_pair(init_path, init_data(), predict_path, predict_data)
     return init_path, predict_path
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.checkpoints import files
 from paramreg.errors import FormatError, SharingError, Site, did_you_mean, listing
-from paramreg.formats import files
-from paramreg.formats.guessing import Made, Survey
-from paramreg.formats.net_files import NetFile
+from paramreg.formats.nets.guessing import Made, Survey
+from paramreg.formats.nets.net_file import NetFile
 from paramreg.graph import UNKNOWN, Graph, Op, TensorType, Versions
 from paramreg.graph.types import FLOAT32, INT32, STRING, as_shape
 from paramreg.init import Half

@@ -14,10 +14,9 @@ from paramreg.ops.arguments import Ints, Strings
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context, Environment
+from paramreg.ops.control.subnets import as_graph, compiled, in_test_mode
 from paramreg.ops.emit import Backward, Emitter, Gradients
 from paramreg.ops.shapes import Tensor, require, require_rank, same_dim
-from paramreg.passes import partial
-from paramreg.runtime.steps import StepNet, as_graph
 
 
 class _Link(NamedTuple):
@@ -89,8 +88,8 @@ class _Recurrent(Operator):
             raise ParamregError(f"its outputs must be states, unlike {listing(self.alias_src)}")
 
     @functools.cached_property
-    def _step(self) -> StepNet:
-        return StepNet(_with_overlaps(self._graph, self._links), self.link_internal)
+    def _step(self) -> Any:
+        return compiled(_with_overlaps(self._graph, self._links), self.link_internal)
 
     def constants(self, names: Sequence[str]) -> dict[str, int]:
         """The position among the forward inputs of each blob that all steps read alike.
@@ -199,8 +198,7 @@ class RecurrentNetwork(_Recurrent):
         return [g.Sum(part) if len(part) > 1 else next(iter(part), None) for part in parts]
 
     def for_testing(self, op: Op) -> Op:
-        ops = tuple(map(partial.for_testing, self._graph.ops))
-        return op._replace(args={**op.args, "step_net": replace(self._graph, ops=ops)})
+        return op._replace(args={**op.args, "step_net": in_test_mode(self._graph)})
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import Array
+from paramreg.checkpoints import files, safetensors_file
+from paramreg.checkpoints.files import PathLike
+from paramreg.checkpoints.stored import Stored, Table
 from paramreg.errors import FormatError, ParamregError
-from paramreg.formats import files, safetensors_file
-from paramreg.formats.files import PathLike
-from paramreg.formats.stored import Stored, Table
-from paramreg.graph import Array
 from paramreg.params.job import Job
 
 #: The key of the format version in an index.

@@ -9,8 +9,8 @@ import numpy as np
 from paramreg.graph import Graph, Op, TensorType, Versions
 from paramreg.graph.types import is_float
 from paramreg.ops import OPERATORS
+from paramreg.ops.control.subnets import role_of
 from paramreg.params import ParameterTags
-from paramreg.runtime.steps import role_of
 
 _TAG_OF_ROLE = {
     "computed": ParameterTags.COMPUTED,

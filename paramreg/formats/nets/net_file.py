@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from paramreg.checkpoints import files
+from paramreg.checkpoints.files import PathLike
 from paramreg.errors import FormatError
-from paramreg.formats import files
-from paramreg.formats.files import PathLike
 from paramreg.graph import Graph, Op
 from paramreg.model import manifest
 from paramreg.proto import bulk, schema

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.checkpoints import files
+from paramreg.checkpoints.records import require_minidb, scan
+from paramreg.checkpoints.tensors import decode_chunks
 from paramreg.errors import FormatError, ParamregError
-from paramreg.formats import files
-from paramreg.formats.records import require_minidb, scan
-from paramreg.formats.tensors import decode_chunks
 from paramreg.graph import UNKNOWN, Array, TensorType
-from paramreg.ops import Operator, register_op
+from paramreg.ops.base import Operator, register_op
 from paramreg.ops.context import Context, require_room
 from paramreg.ops.shapes import require
 from paramreg.proto.schema import message_class

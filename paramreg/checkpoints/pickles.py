@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
+from paramreg.arrays import Array
+from paramreg.checkpoints import files
+from paramreg.checkpoints.records import Bytes
+from paramreg.checkpoints.unpickling import Unfinished, as_text, unpickle
 from paramreg.errors import FormatError
-from paramreg.formats import files
-from paramreg.formats.records import Bytes
-from paramreg.formats.unpickling import Unfinished, as_text, unpickle
-from paramreg.graph import Array
 
 # A protocol number, or how protocols 0 and 1 start a dict, a list or a call.
 _START = re.compile(rb"\x80[\x02-\x05][^\x00]|\([dl]p|[}\]]q|c[\w.]+\r?\n\w+\r?\n")

@@ -1,0 +1,3 @@
+"""Operators that read and write files."""
+
+from paramreg.ops.files import databases, datasets, logs
