@@ -1,6 +1,7 @@
 """Caffe2's two ways to align operands: numpy's, and the legacy one under `broadcast=1`."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
