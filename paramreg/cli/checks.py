@@ -4,11 +4,11 @@ import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from paramreg import init
+from paramreg.checkpoints.findings import Finding
 from paramreg.checkpoints.reader import Checkpoint
 from paramreg.cli import terminal
 from paramreg.cli.sources import Loaded
@@ -25,15 +25,6 @@ _WITHOUT_VALUE = (init.External(), init.Half(init.External()))
 #: The modules that `tie_word_embeddings` ties in transformers models, the likeliest first.
 _HEADS = ("lm_head", "lm_head.decoder", "predictions.decoder", "vocab_projector", "embed_out")
 _TABLES = ("shared", "decoder.embed_tokens", "embed_tokens", "word_embeddings", "wte", "embed_in")
-
-
-class Finding(NamedTuple):
-    """One fault, and the tensors that have it."""
-
-    kind: str
-    names: Sequence[str]
-    message: str
-    wasted_bytes: int = 0
 
 
 def findings(source: Loaded | Checkpoint) -> list[Finding]:
