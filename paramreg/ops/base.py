@@ -6,6 +6,7 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from paramreg import kernels
 from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean, listing
 from paramreg.graph import DType, Op, TensorType
 from paramreg.ops.arguments import Reader, reader_for
@@ -120,8 +121,11 @@ class Operator:
         """
         raise NotImplementedError
 
-    def record(self, tape: Any, *inputs: Any, **_: Any) -> Any:
-        """Internal: the twin of `run` on a `compiled.tape.Tape`, for float32."""
+    def prepare(self, *inputs: Any) -> None:
+        """Internal: for an operator with `updates`, do slow setup while stopping is harmless."""
+
+    def record(self, tape: "kernels.Tape", *inputs: Any, **_: Any) -> Any:
+        """Internal: do what `run` does, but through a tape, on float32."""
         raise NotImplementedError
 
     def records(self, *inputs: TensorType) -> bool:

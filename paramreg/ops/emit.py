@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from paramreg.errors import Site
 from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType
-from paramreg.graph.nodes import NO_ARGS, op_of
+from paramreg.graph.nodes import NO_ARGS
 from paramreg.graph.types import FLOAT32, is_float
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.base import lookup
@@ -37,7 +37,6 @@ class Emitter:
         self._taken = taken
         self._is_gradient = is_gradient
         self._count = 0
-        self._args: dict[object, Mapping[str, Any]] = {}
 
     def fresh(self) -> str:
         """A name that nothing uses."""
@@ -59,17 +58,10 @@ class Emitter:
         least = _least_outputs(kind)
         while len(names) < count or len(names) < least:
             names += (self.fresh(),)
-        shared = self._shared(args) if args else NO_ARGS
-        fields = kind, tuple(inputs), names, shared, self.site, self._is_gradient, None, b"", ()
-        self.ops.append(op_of(fields))
+        self.ops.append(
+            Op(kind, tuple(inputs), names, args or NO_ARGS, self.site, self._is_gradient)
+        )
         return names[0] if count == 1 else names[:count]
-
-    def _shared(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
-        """One dict for all equal arguments, so that they are serialized once."""
-        try:
-            return self._args.setdefault((*args.items(), *map(type, args.values())), args)
-        except TypeError:
-            return args
 
     def __getattr__(self, kind: str) -> Callable[..., Any]:
         if not kind[0].isupper():

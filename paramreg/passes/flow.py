@@ -1,7 +1,7 @@
 """A net as data flow: nodes on numbered values, which passes may drop, add and reorder."""
 
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from paramreg.graph import Op, TensorType, Versions
@@ -50,8 +50,9 @@ class Flow:
     #: The values that are writes to persistent blobs, with their names.
     stores: dict[int, str]
     value_count: int
-    #: Per value, as far as it is known; empty until `infer` is called.
+    #: Per value, as far as it is known; empty until `typed` is called.
     types: list[TensorType] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
     #: Whether its products are left to BLAS, even with the `fast` extra.
     suits_blas: bool = False
 
@@ -102,12 +103,22 @@ class Flow:
         writes = range(self.value_count, self.value_count + len(op.outputs))
         self.value_count = writes.stop
         self.types.extend(infer_op(op, tuple([self.types[read] for read in reads])))
+        self.sizes.extend(map(_size, self.types[writes.start :]))
+        if op.type == "Concat":  # Its own size does not follow from the rounded ones.
+            self.sizes[writes.start] = sum(map(self.size, reads))
         return Node(op, tuple(reads), tuple(writes), origin)
 
+    def typed(self, types: list[TensorType]) -> "Flow":
+        """A copy for passes to change, with the types that `infer` gave."""
+        return replace(self, nodes=list(self.nodes), types=types, sizes=list(map(_size, types)))
+
     def size(self, value: int) -> int:
-        """How many elements a value has in the first run, or 0 if that is unknown."""
-        shape = self.types[value].shape
-        return (shape is not None and count(shape)) or 0
+        """A value's elements, rounded up to a power of two, or 0 if they are unknown.
+
+        Passes choose by these alone, so runs with equal `sizes` can share one plan, and none
+        rounds differently for what ran before it.
+        """
+        return self.sizes[value]
 
     def readers(self) -> dict[int, list[int]]:
         """Per value, the places of the nodes that read it, once for each read."""
@@ -120,6 +131,11 @@ class Flow:
     def producers(self) -> dict[int, int]:
         """Per value that a node writes, that node's place."""
         return {value: place for place, node in enumerate(self.nodes) for value in node.writes}
+
+
+def _size(kind: TensorType) -> int:
+    size = kind.shape is not None and count(kind.shape)
+    return 1 << (size - 1).bit_length() if size else 0
 
 
 def in_place(node: Node, stores: Collection[int]) -> bool:

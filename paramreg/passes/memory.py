@@ -3,10 +3,10 @@
 None of this changes a result, not even in its last bit.
 """
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Collection, Iterator, Sequence
 
 from paramreg.passes.flow import Flow, Node, in_place
-from paramreg.passes.order import topological
 
 
 def accumulate_early(flow: Flow) -> None:
@@ -38,7 +38,7 @@ def update_early(flow: Flow) -> None:
         for place, node in enumerate(flow.nodes)
         if place > last or (node.is_gradient and node.op.type in ("Sum", "Copy") and not node.parts)
     }
-    flow.nodes = [flow.nodes[place] for place in topological(_prerequisites(flow, eager), eager)]
+    flow.nodes = [flow.nodes[place] for place in _topological(_prerequisites(flow, eager), eager)]
 
 
 def _prerequisites(flow: Flow, eager: set[int]) -> list[set[int]]:
@@ -74,3 +74,20 @@ def deaths(nodes: Sequence[Node], keep: set[int]) -> list[tuple[int, ...]]:
         dying.append(tuple(set(node.reads) - seen))
         seen.update(node.reads)
     return dying[::-1]
+
+
+def _topological(before: Sequence[Collection[int]], eager: Collection[int]) -> Iterator[int]:
+    """Places, each after those `before` it. Of the ready ones, an eager one, else the earliest."""
+    after: list[list[int]] = [[] for _ in before]
+    for place, needs in enumerate(before):
+        for other in needs:
+            after[other].append(place)
+    waiting = list(map(len, before))
+    ready = sorted((place not in eager, place) for place, count in enumerate(waiting) if not count)
+    while ready:
+        _, place = heapq.heappop(ready)
+        yield place
+        for other in after[place]:
+            waiting[other] -= 1
+            if not waiting[other]:
+                heapq.heappush(ready, (other not in eager, other))

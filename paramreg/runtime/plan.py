@@ -2,21 +2,21 @@
 
 import functools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean
 from paramreg.graph import Graph, Op, TensorType, Versions
 from paramreg.graph.types import read_only
-from paramreg.ops import OPERATORS, bind, jit
+from paramreg.ops import OPERATORS, bind
 from paramreg.ops.base import in_operator
 from paramreg.ops.context import Context, Environment, Halt
 from paramreg.passes import memory
-from paramreg.passes.blas import suits_blas
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.rewrites import REWRITES
+from paramreg.passes.tapes import suits_blas
 from paramreg.runtime.cells import Cell, Store
 from paramreg.runtime.replay import Replayer
 
@@ -68,7 +68,7 @@ class Plan:
         #: The blobs that a run needs from outside.
         self.inputs = tuple(self._flow.inputs)
         self._is_random = any(node.is_random for node in self._flow.nodes)
-        self._by_ranks: dict[tuple[TensorType, ...], tuple[Flow, list[_Step]]] = {}
+        self._by_ranks: dict[tuple[Any, ...], tuple[Flow, list[_Step]]] = {}
         self._by_shapes: dict[tuple[Any, ...], tuple[Flow, list[_Step]]] = {}
         self._memories: dict[int, dict[str, Any]] = {}
 
@@ -89,12 +89,12 @@ class Plan:
                 execution.slots[value] = feeds[name]
             else:
                 execution.slots[value], execution.homes[value] = cells[name].read(), cells[name]
-        token = jit.is_left_to_blas.set(flow.suits_blas)
+        token = kernels.is_left_to_blas.set(flow.suits_blas)
         try:
             with np.errstate(all="ignore"), environment.limiting_memory():
                 execution.run(steps, self._is_random)
         finally:
-            jit.is_left_to_blas.reset(token)
+            kernels.is_left_to_blas.reset(token)
         results = {name: execution.slots[value] for name, value in flow.results.items()}
         return {name: result for name, result in results.items() if result is not None}
 
@@ -106,17 +106,17 @@ class Plan:
             types = [TensorType(*pair) for pair in shapes]
             exact = self._flow.infer(dict(zip(self.inputs, types)))
             ranks = tuple(TensorType(t.shape and (None,) * len(t.shape), t.dtype) for t in types)
-            compiled = self._by_ranks.get(ranks)
+            flow = self._flow.typed(exact)
+            compiled = self._by_ranks.get(key := (ranks, *flow.sizes))
             if compiled is None:
-                compiled = self._by_ranks[ranks] = self._compile(exact)
+                compiled = self._by_ranks[key] = self._compile(flow)
             if len(self._by_shapes) >= _CHECKED_SHAPES:
                 self._by_shapes.clear()
             self._by_shapes[shapes] = compiled
         return compiled
 
-    def _compile(self, types: list[TensorType]) -> tuple[Flow, list[_Step]]:
-        """Passes see the first run's shapes. Sizes may guide them; they may rely only on ranks."""
-        flow = replace(self._flow, nodes=list(self._flow.nodes), types=types)
+    def _compile(self, flow: Flow) -> tuple[Flow, list[_Step]]:
+        """Rounded sizes may guide the passes; they may rely only on ranks."""
         flow.suits_blas = suits_blas(flow)
         if self._rewrite:
             for rewrite in REWRITES:

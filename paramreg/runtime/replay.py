@@ -1,17 +1,21 @@
 """The kernel of a node that stands for a run of operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import TensorType
-from paramreg.ops import bind, jit
+from paramreg.graph.caches import BoundedCache
+from paramreg.ops import bind
 from paramreg.ops.base import in_operator
+from paramreg.ops.tensor.joining import Split
 from paramreg.passes.flow import Node
 from paramreg.passes.memory import deaths
 from paramreg.passes.shapes import infer_op
 
-_REMEMBERED = 64
+#: The bytes of the recordings that one run of operators keeps, and those of a failed one.
+_CAPACITY, _LEAST_COST = 1 << 23, 1 << 10
 
 
 class Replayer:
@@ -26,28 +30,29 @@ class Replayer:
         self._operators = [
             bind(part.op, tuple([value in needed for value in part.writes])) for part in node.parts
         ]
-        self._replays: dict[object, Callable[[Sequence[Any]], Any] | None] = {}
+        splits = [part for part in node.parts if issubclass(part.definition, Split)]
+        sizes = {value for part in splits for value in part.reads[1:]}
+        #: The inputs whose values are sizes, and so belong to the layout.
+        self._sizes = [place for place, value in enumerate(node.reads) if value in sizes]
+        self._replays = BoundedCache["kernels.Replay | None"](_CAPACITY)
 
     def run(self, *inputs: Any) -> tuple[Any, ...]:
         """The values that the node writes."""
-        key = tuple([(x.shape, x.strides) for x in inputs])
+        key = *[(x.shape, x.strides) for x in inputs], *[inputs[i].tobytes() for i in self._sizes]
         try:
             replay = self._replays[key]
         except KeyError:
-            if len(self._replays) >= _REMEMBERED:
-                self._replays.clear()
-            replay = self._replays[key] = self._record(inputs)
-        return (replay and replay(inputs)) or self._walk(inputs, None)
+            replay = self._record(inputs)
+            self._replays.keep(key, replay, _LEAST_COST + (replay.program.nbytes if replay else 0))
+        return (replay and replay.run(inputs)) or self._walk(inputs, None)
 
-    def _record(self, inputs: Sequence[Any]) -> Any:
-        tapes = jit.module("tape")
+    def _record(self, inputs: Sequence[Any]) -> "kernels.Replay | None":
         try:
-            tape = tapes.Tape(inputs)
-            return tape.finish(self._walk(tape.inputs, tape))
-        except (tapes.Unrecordable, ParamregError, MemoryError):  # A mapped table may be huge.
+            return kernels.record(inputs, lambda tape: self._walk(tape.inputs, tape))
+        except ParamregError:
             return None
 
-    def _walk(self, inputs: Sequence[Any], tape: Any) -> tuple[Any, ...]:
+    def _walk(self, inputs: Sequence[Any], tape: "kernels.Tape | None") -> tuple[Any, ...]:
         values = dict(zip(self._node.reads, inputs))
         for part, operator, dying in zip(self._node.parts, self._operators, self._dying):
             given = [values[value] for value in part.reads]

@@ -18,7 +18,7 @@ from paramreg.graph.types import FLOAT32
 from paramreg.ops.arguments import Ints
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
-from paramreg.ops.fills.constant import ElementwiseFill, aligned
+from paramreg.ops.fills.constant import ElementwiseFill
 
 BLOCK = 1 << 16
 FRACTION = np.float32(2**-24)
@@ -82,7 +82,7 @@ class RandomFill(ElementwiseFill):
             return result[start:] if start else result
 
         key, size = context.key(), math.prod(shape)
-        result = aligned(np.empty, stop - start, self.result_dtype())
+        result = np.empty(stop - start, self.result_dtype())
 
         def make(blocks: range) -> None:
             for block in blocks:

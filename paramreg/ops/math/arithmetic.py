@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, TensorType
 from paramreg.ops.base import Operator, register_op
@@ -29,7 +30,7 @@ class _Arithmetic(Binary, KeepsDtype):
     def records(self, *inputs: TensorType) -> bool:
         return isinstance(self.function, np.ufunc) and inputs[0].admits(inputs[1])
 
-    def record(self, tape: Any, a: Array, b: Array) -> Any:
+    def record(self, tape: "kernels.Tape", a: Array, b: Array) -> Any:
         return tape.apply(type(self).__name__.lower(), a, b)
 
     def gradient(self, g: Backward) -> Gradients:
@@ -127,7 +128,7 @@ class _ArithmeticGradient(Binary):
 class AddGradient(_ArithmeticGradient):
     """The gradients of Add."""
 
-    def record(self, tape: Any, dc: Array, a: Array, b: Array) -> tuple[Any, Any]:
+    def record(self, tape: "kernels.Tape", dc: Array, a: Array, b: Array) -> tuple[Any, Any]:
         tape.require(a.shape == b.shape)
         return dc, dc
 
@@ -142,7 +143,7 @@ class SubGradient(_ArithmeticGradient):
     def for_b(self, dc: Array, a: Array) -> Any:
         return -dc
 
-    def record(self, tape: Any, dc: Array, a: Array, b: Array) -> tuple[Any, Any]:
+    def record(self, tape: "kernels.Tape", dc: Array, a: Array, b: Array) -> tuple[Any, Any]:
         tape.require(a.shape == b.shape)
         return dc, tape.apply("scale", dc, number=-1) if self.wanted[1] else None
 
@@ -160,7 +161,7 @@ class MulGradient(_ArithmeticGradient):
     def for_b(self, dc: Array, a: Array) -> Any:
         return dc * a
 
-    def record(self, tape: Any, dc: Array, a: Array, b: Array) -> tuple[Any, ...]:
+    def record(self, tape: "kernels.Tape", dc: Array, a: Array, b: Array) -> tuple[Any, ...]:
         tape.require(a.shape == b.shape)
         return tuple(tape.apply("mul", dc, x) if w else None for x, w in zip((b, a), self.wanted))
 
@@ -264,7 +265,7 @@ class Scale(Unary):
     variants = ({"scale": -2.5},)
     formula = "scale"
 
-    def record(self, tape: Any, *inputs: Array) -> Any:
+    def record(self, tape: "kernels.Tape", *inputs: Array) -> Any:
         return tape.apply(self.formula, *inputs, number=self.scale)
 
     def forward(self, x: Array) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.graph import Array, TensorType
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
@@ -113,7 +114,7 @@ class Unary(KeepsDtype):
     #: The arguments of examples, beyond the one with none.
     variants: ClassVar[tuple[dict[str, Any], ...]] = ()
     gradient_inputs: ClassVar[tuple[str, ...]]
-    #: Its name in `compiled.formulas`, if it and its gradient are there.
+    #: Its name in `kernels.formulas`, if it and its gradient are there.
     formula: ClassVar[str] = ""
 
     def forward(self, x: Array) -> Any:
@@ -143,7 +144,7 @@ class Unary(KeepsDtype):
     def records(self, *inputs: TensorType) -> bool:
         return bool(self.formula)
 
-    def record(self, tape: Any, *inputs: Array) -> Any:
+    def record(self, tape: "kernels.Tape", *inputs: Array) -> Any:
         return tape.apply(self.formula, *inputs)
 
     def gradient(self, g: Backward) -> Gradients:
@@ -174,7 +175,7 @@ class _UnaryGradient(Unary):
             return self.backward(point, dy)
         return self.backward(point.reshape(1), dy.reshape(1)).reshape(())
 
-    def record(self, tape: Any, *inputs: Array) -> Any:
+    def record(self, tape: "kernels.Tape", *inputs: Array) -> Any:
         return tape.apply(f"{self.formula}_gradient", inputs[self._point], inputs[self._dy])
 
     def gradient(self, g: Backward) -> Gradients:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.graph import Array, TensorType
+from paramreg.graph.types import FLOAT32
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.math.products import product
 from paramreg.ops.shapes import (
     Tensor,
     broadcast,
@@ -28,6 +29,24 @@ def as_matrix(x: Array, axis: int) -> Array:
     if x.ndim == 2 and axis in (1, -1):
         return x
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def product(a: Array, b: Array, bias: Array | None = None) -> Array:
+    """`a @ b`, plus `bias` in each row. Half precision, which BLAS lacks, goes through float32."""
+    if a.itemsize == 2:
+        y = product(a.astype(FLOAT32), b.astype(FLOAT32)).astype(a.dtype)
+    elif a.ndim > 1 < b.ndim and (compiled := kernels.matmul(a, b, bias)) is not None:
+        return compiled
+    else:
+        y = _for_blas(a) @ _for_blas(b)
+    if bias is not None:
+        y += bias
+    return y
+
+
+def _for_blas(x: Array) -> Array:
+    """`x`, copied if neither matrix axis is contiguous: matmul would fall back to a slow loop."""
+    return x if x.itemsize in x.strides[-2:] else np.ascontiguousarray(x)
 
 
 class _FullyConnected(Operator):
@@ -55,7 +74,7 @@ class FC(_FullyConnected):
         y = product(as_matrix(x, self.axis), as_matrix(w, self.axis_w).T, b.ravel())
         return y if self.axis == 1 else y.reshape(*x.shape[: self.axis], b.size)
 
-    def record(self, tape: Any, x: Array, w: Array, b: Array) -> Any:
+    def record(self, tape: "kernels.Tape", x: Array, w: Array, b: Array) -> Any:
         y = tape.product(as_matrix(x, self.axis), as_matrix(w, self.axis_w).T, b)
         return y.reshape(*x.shape[: self.axis], b.size)
 
@@ -90,7 +109,7 @@ class FCGradient(_FullyConnected):
     def run(self, x: Array, w: Array, dy: Array) -> tuple[Any, ...]:
         return self._gradients(product, lambda rows: rows.sum(0), x, w, dy)
 
-    def record(self, tape: Any, x: Array, w: Array, dy: Array) -> tuple[Any, ...]:
+    def record(self, tape: "kernels.Tape", x: Array, w: Array, dy: Array) -> tuple[Any, ...]:
         return self._gradients(tape.product, tape.column_sums, x, w, dy)
 
     def _gradients(self, times: Any, total: Any, x: Array, w: Array, dy: Array) -> tuple[Any, ...]:
@@ -207,7 +226,7 @@ class MatMul(Operator):
     def records(self, *inputs: TensorType) -> bool:
         return len(inputs) == 2
 
-    def record(self, tape: Any, a: Array, b: Array) -> Any:
+    def record(self, tape: "kernels.Tape", a: Array, b: Array) -> Any:
         return tape.product(*self._matrices(a, b))
 
     def gradient(self, g: Backward) -> Gradients:

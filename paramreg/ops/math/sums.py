@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.ops import jit
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.dtypes import KeepsDtype
@@ -51,7 +51,7 @@ class Sum(_Fold):
 
     function = np.add
 
-    def record(self, tape: Any, *inputs: Array) -> Any:
+    def record(self, tape: "kernels.Tape", *inputs: Array) -> Any:
         return functools.reduce(functools.partial(tape.apply, "add"), inputs)
 
     def gradient(self, g: Backward) -> Gradients:
@@ -138,13 +138,6 @@ def _weighted(pairs: Sequence[Tensor]) -> Tensor:
     return _alike(pairs[::2])
 
 
-@jit.shared
-def _weigh(start: int, stop: int, y: Array, x: Array, own: Any, weight: Any) -> None:
-    x, y = x[start:stop], y[start:stop]
-    for i in range(len(y)):
-        y[i] = y[i] * own + x[i] * weight
-
-
 @register_op
 class WeightedSum(KeepsDtype):
     """X₀·w₀ + X₁·w₁ + …, where each weight is a tensor of one number."""
@@ -168,15 +161,6 @@ class WeightedSum(KeepsDtype):
             y *= own
             return y
         terms = [x.copy() if np.may_share_memory(x, y) else x for x in rest[1::2]]
-        is_plain = len(terms) == 1 and y.flags.c_contiguous and terms[0].flags.c_contiguous
-        if (
-            is_plain
-            and jit.worthwhile(y, *terms, work=y.size // 4)
-            and not jit.is_left_to_blas.get()
-        ):
-            factors = np.float32(own), np.float32(weights[0])
-            _weigh(y.size, jit.parts(y.size), y.ravel(), jit.operand(terms[0]).ravel(), *factors)
-            return y
         for target, *pieces in blocks(y, *terms):
             if own != 1:
                 target *= own

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, TensorType
 from paramreg.graph.types import is_float
@@ -181,7 +182,7 @@ class SoftmaxWithLoss(_SoftmaxLoss):
             loss = np.array(total * self.share(len(rows), weights), p.dtype)
         return p.reshape(logits.shape), loss
 
-    def record(self, tape: Any, logits: Array, labels: Array) -> tuple[Any, ...]:
+    def record(self, tape: "kernels.Tape", logits: Array, labels: Array) -> tuple[Any, ...]:
         rows = as_matrix(logits, self.axis)
         p, loss = tape.softmax_loss(rows, labels, self.share(len(rows), ()))
         return p.reshape(logits.shape), loss
@@ -271,7 +272,9 @@ class SoftmaxWithLossGradient(_SoftmaxLoss):
         dlogits *= weights[0].reshape(-1, 1) * share if weights else share
         return dlogits.reshape(logits.shape)
 
-    def record(self, tape: Any, logits: Array, labels: Array, p: Array, dloss: Array) -> Any:
+    def record(
+        self, tape: "kernels.Tape", logits: Array, labels: Array, p: Array, dloss: Array
+    ) -> Any:
         p = as_matrix(p, self.axis)
         return tape.softmax_loss_gradient(p, labels, dloss, self.share(len(p), ())).reshape(
             logits.shape

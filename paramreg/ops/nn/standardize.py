@@ -17,7 +17,6 @@ from paramreg.ops.emit import Backward
 from paramreg.ops.shapes import Tensor, require, require_float, require_rank, same_dim
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
-_WORTH_REPEATING = 1 << 14
 
 
 def widened(kernel: _Kernel) -> _Kernel:
@@ -41,19 +40,10 @@ def widened(kernel: _Kernel) -> _Kernel:
 
 def sum_over(axes: Ints, *factors: Array) -> Array:
     """The product of `factors`, summed over `axes` without being stored. It keeps the rank."""
-    shape = factors[0].shape
-    subscripts, kept = _summation(axes, len(shape), len(factors))
-    total: Array = np.einsum(subscripts, *factors)
-    return total[kept]
-
-
-@functools.cache
-def _summation(axes: Ints, rank: int, factors: int) -> tuple[str, tuple[slice | None, ...]]:
-    """The subscripts for `einsum`, and the index that puts the summed axes back."""
-    letters = "abcdefghijklmnopqrstuvwxyzABCDEF"[:rank]
-    left = "".join(letter for axis, letter in enumerate(letters) if axis not in axes)
-    kept = tuple(None if axis in axes else slice(None) for axis in range(rank))
-    return f"{','.join([letters] * factors)}->{left}", kept
+    every = list(range(factors[0].ndim))
+    operands = [operand for factor in factors for operand in (factor, every)]
+    total: Array = np.einsum(*operands, [axis for axis in every if axis not in axes])
+    return total[tuple([None if axis in axes else slice(None) for axis in every])]
 
 
 def sample_size(x: Array, axes: Ints) -> int:
@@ -106,10 +96,6 @@ class PerChannel(KeepsDtype):
     def along_channels(self, vector: Array, x: Array) -> Array:
         """One value per channel, shaped to broadcast against `x`."""
         after = x.ndim - 1 - self.channel_axis(x.ndim)
-        if after > 1 and x.strides[1] == x.itemsize and x.size >= _WORTH_REPEATING:
-            # The channels are adjacent in memory: a whole row of them lengthens numpy's inner loop.
-            row = vector[None].repeat(x.shape[-1], 0).T
-            return row[(slice(None),) + (None,) * (after - 1)]
         return vector.reshape((vector.size,) + (1,) * after)
 
     def fit(self, x: Tensor, **vectors: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops import jit
 from paramreg.ops.base import register_op
 from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
@@ -23,16 +22,6 @@ def _spread_type(dy: Tensor, lengths: Tensor, *entries: Tensor) -> Tensor:
     return Tensor((total, *dy.shape[1:]), require_float(dy))
 
 
-@jit.shared
-def _repeat(first: int, last: int, bags: Array, ends: Array, rows: Array) -> None:
-    for bag in range(first, last):
-        source = bags[bag]
-        for place in range(ends[bag - 1] if bag else 0, ends[bag]):
-            row = rows[place]
-            for j in range(len(row)):
-                row[j] = source[j]
-
-
 class _Spreading(KeepsDtype):
     """Repeats each bag's gradient for its entries. A third input tells only how many there are."""
 
@@ -46,12 +35,7 @@ class _Spreading(KeepsDtype):
     def run(self, dy: Array, lengths: Array, entries: Array | None = None) -> Array:
         lengths = check_lengths(lengths, None if entries is None else len(entries))
         same_dim("the numbers of bags in dY and lengths", len(dy), len(lengths))
-        dy, ends = averaged(dy, lengths) if self.mean else dy, lengths.cumsum()
-        if not dy.size or not jit.worthwhile(dy, work=(work := int(ends[-1]) * dy[0].size)):
-            return np.repeat(dy, lengths, 0)
-        rows = np.empty((ends[-1], *dy.shape[1:]), dy.dtype)
-        _repeat(len(dy), jit.parts(work), jit.operand(as_rows(dy)), ends, as_rows(rows))
-        return rows
+        return np.repeat(averaged(dy, lengths) if self.mean else dy, lengths, 0)
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.add("LengthsMean" if self.mean else "LengthsSum", [g.grad(), g.inputs[1]])]

@@ -8,7 +8,6 @@ import numpy as np
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, GradientSlice
 from paramreg.graph.types import FLOAT16, FLOAT32, INT32, INT64
-from paramreg.ops import jit
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
@@ -23,8 +22,6 @@ from paramreg.ops.shapes import (
 )
 from paramreg.ops.sparse.lookups import check_ids, take
 from paramreg.ops.sparse.segments import segment_sum
-
-_NO_WEIGHTS = np.zeros(0, FLOAT32)
 
 
 def check_lengths(lengths: Array, total: int | None = None) -> Array:
@@ -52,22 +49,6 @@ def averaged(sums: Array, lengths: Array) -> Any:
 
 def _bag_numbers(lengths: Array) -> Array:
     return np.arange(len(lengths), dtype=INT32).repeat(lengths)
-
-
-@jit.shared
-def _sum_bags(
-    first: int, last: int, table: Array, ids: Array, weights: Array, ends: Array, sums: Array
-) -> None:
-    """Scattered rows miss the cache, so it asks for the start of each some ids ahead."""
-    for bag in range(first, last):
-        total = sums[bag]
-        total[:] = 0
-        for i in range(ends[bag - 1] if bag else 0, ends[bag]):
-            ahead = table[ids[min(i + 16, len(ids) - 1)]]
-            jit.prefetch_row(ahead.ctypes.data, table.strides[0])
-            row, weight = table[ids[i]], weights[i] if len(weights) else np.float32(1)
-            for j in range(len(row)):
-                total[j] += weight * row[j]
 
 
 class _Pooling(Operator):
@@ -99,19 +80,13 @@ class _Pooling(Operator):
         return [None if dtypes[0] is None else self.result_dtype(dtypes[0])]
 
     def run(self, data: Array, *rest: Array) -> Any:
-        ids = check_ids(rest[-2], len(data)) if self.sparse else np.arange(len(data))
-        lengths = check_lengths(rest[-1], len(ids))
-        work = len(ids) * data.shape[1] if data.ndim == 2 else 0
-        if data.flags.c_contiguous and jit.worthwhile(data, work=work):
-            sums = np.empty((len(lengths), data.shape[1]), FLOAT32)
-            weights = rest[0].reshape(len(ids)) if self.weighted else _NO_WEIGHTS
-            operands = map(jit.operand, (data, ids, weights))
-            _sum_bags(len(sums), jit.parts(work), *operands, lengths.cumsum(), sums)
-        else:
-            rows = take(data, ids) if self.sparse else data
+        ids = check_ids(rest[-2], len(data)) if self.sparse else None
+        lengths = check_lengths(rest[-1], len(data if ids is None else ids))
+        if self.weighted or data.dtype != self.result_dtype(data.dtype):
+            rows = data if ids is None else take(data, ids)
             rows = rows.astype(self.result_dtype(data.dtype), copy=False)
-            rows = scaled(rows, rest[0]) if self.weighted else rows
-            sums = segment_sum(rows, _bag_numbers(lengths), len(lengths))
+            data, ids = scaled(rows, rest[0]) if self.weighted else rows, None
+        sums = segment_sum(data, _bag_numbers(lengths), len(lengths), ids)
         return averaged(sums, lengths) if self.mean else sums
 
     def gradient(self, g: Backward) -> Gradients:

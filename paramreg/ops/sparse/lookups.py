@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, GradientSlice, TensorType
 from paramreg.graph.types import FLOAT32, INT64
@@ -77,7 +78,7 @@ class _Gathering(KeepsDtype):
     def records(self, *inputs: TensorType) -> bool:
         return self.axis == 0 and len(inputs[0].shape or ()) == 2
 
-    def record(self, tape: Any, data: Array, ids: Array) -> Any:
+    def record(self, tape: "kernels.Tape", data: Array, ids: Array) -> Any:
         return tape.gather(data, ids)
 
     def gradient(self, g: Backward) -> Gradients:

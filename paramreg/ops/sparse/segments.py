@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.graph import Array, Dim, DType, GradientSlice
-from paramreg.graph.types import FLOAT32, INT64, STRING
-from paramreg.ops import jit
+from paramreg.graph.types import FLOAT32, STRING
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
@@ -23,7 +23,6 @@ from paramreg.ops.shapes import (
     same_shape,
 )
 from paramreg.ops.sparse.lookups import check_ids, take
-from paramreg.ops.sparse.unwritten import UnwrittenRows, locate
 
 #: Below this many elements, setting up a cleverer method costs more than it saves.
 _FEW = 1 << 11
@@ -42,54 +41,30 @@ def segment_sum(
     The axes of `segment_ids` are the leading axes of `values`, or of its rows `chosen`.
     """
     ids, tail = check_ids(segment_ids, count).ravel(), values.shape[segment_ids.ndim :]
+    if chosen is not None and (values.dtype != FLOAT32 or not _is_plain(values)):
+        values, chosen = take(values, chosen), None  # So that a large table is never copied.
     rows = values.reshape(ids.size if chosen is None else len(values), math.prod(tail))
     if rows.itemsize == 2 and rows.dtype.kind not in "iu":  # Half precision drops small terms.
         rows = rows.astype(FLOAT32)
-    is_compiled = jit.worthwhile(rows, work=ids.size * rows.shape[1])
-    if chosen is not None and not is_compiled:
-        rows = take(rows, chosen)
-    if is_compiled:
-        sums = _compiled_sums(rows, np.arange(ids.size) if chosen is None else chosen, ids, count)
-    elif rows.size < _FEW:
-        sums = np.zeros((count, rows.shape[1]), rows.dtype)
-        np.add.at(sums, ids, rows)
-    else:
-        from scipy.sparse import csc_matrix
-
-        ones, columns = np.ones(ids.size, rows.dtype), np.arange(ids.size + 1)
-        sums = csc_matrix((ones, ids, columns), (count, ids.size)) @ rows
+    sums = kernels.segment_sum(rows, chosen, ids, count)
+    if sums is None:
+        sums = _sum_rows(rows if chosen is None else take(rows, chosen), ids, count)
     return sums.astype(values.dtype, copy=False).reshape(count, *tail)
 
 
-def _compiled_sums(rows: Array, chosen: Array, ids: Array, count: int) -> Array:
-    sums, started = np.empty((count, rows.shape[1]), FLOAT32), np.zeros(count, bool)
-    parts = min(jit.parts(len(ids) * rows.shape[1] // 4), jit.module("team").size())
-    _sum_rows(count, parts, *map(jit.operand, (rows, chosen, ids)), sums, started)
-    return sums
+def _is_plain(x: Array) -> bool:
+    return bool(x.flags.c_contiguous and x.flags.aligned)
 
 
-@jit.shared
-def _sum_rows(
-    first: int, last: int, rows: Array, chosen: Array, ids: Array, sums: Array, started: Array
-) -> None:
-    # Most rows of a sparse gradient occur once, so copying the first saves clearing `sums`.
-    for i in range(len(ids)):
-        ahead = ids[min(i + 16, len(ids) - 1)]
-        if first <= ahead < last:
-            jit.prefetch_row(sums[ahead].ctypes.data, sums.strides[0])
-        if not first <= ids[i] < last:
-            continue
-        row, total = rows[chosen[i]], sums[ids[i]]
-        if started[ids[i]]:
-            for j in range(len(row)):
-                total[j] += row[j]
-        else:
-            started[ids[i]] = True
-            for j in range(len(row)):
-                total[j] = row[j]
-    for i in range(first, last):
-        if not started[i]:
-            sums[i] = 0
+def _sum_rows(rows: Array, ids: Array, count: int) -> Array:
+    if rows.size < _FEW:
+        sums = np.zeros((count, rows.shape[1]), rows.dtype)
+        np.add.at(sums, ids, rows)
+        return sums
+    from scipy.sparse import csc_matrix
+
+    ones, columns = np.ones(ids.size, rows.dtype), np.arange(ids.size + 1)
+    return np.asarray(csc_matrix((ones, ids, columns), (count, ids.size)) @ rows)
 
 
 def _summed_type(values: Tensor, ids: Tensor, rows: Dim) -> Tensor:
@@ -99,21 +74,13 @@ def _summed_type(values: Tensor, ids: Tensor, rows: Dim) -> Tensor:
     return Tensor((rows, *values.shape[ids.rank :]), values.dtype)
 
 
-def _summed(
-    values: Array, ids: Array, rows: int | None, chosen: Array | None = None, writes: bool = True
-) -> Any:
+def _summed(values: Array, ids: Array, rows: int | None, chosen: Array | None = None) -> Any:
     """`segment_sum`, by default into as many rows as the largest id needs."""
     if rows is None:
         rows = max(int(ids.max()) + 1, 0) if ids.size else 0
     width = math.prod(values.shape[ids.ndim :])
     require_room("the result", rows * width * values.itemsize)
-    if writes or ids.ndim != 1 or not jit.worthwhile(values, work=ids.size * width):
-        return segment_sum(values, ids, rows, chosen)
-    chosen = np.arange(len(values)) if chosen is None else chosen
-    operands = [jit.operand(x, INT64).reshape(len(ids)) for x in (chosen, check_ids(ids, rows))]
-    places, *repeats = locate(*operands, rows)
-    sums = _compiled_sums(as_rows(values), *repeats)
-    return UnwrittenRows(values, sums.reshape(-1, *values.shape[1:]), places)
+    return segment_sum(values, ids, rows, chosen)
 
 
 @register_op
@@ -123,8 +90,6 @@ class UnsortedSegmentSum(KeepsDtype):
     inputs = "data segment_ids:index"
     checks_values = True
     num_segments: int = -1
-    #: Cleared by a plan that knows that only a sparse update reads the result.
-    paramreg_writes: bool = True
 
     def setup(self) -> None:
         self.rows = self.num_segments if self.num_segments >= 0 else None
@@ -133,7 +98,7 @@ class UnsortedSegmentSum(KeepsDtype):
         return _summed_type(data, ids, self.rows)
 
     def run(self, data: Array, ids: Array) -> Any:
-        return _summed(data, ids, self.rows, writes=self.paramreg_writes)
+        return _summed(data, ids, self.rows)
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.Gather([g.grad(), g.inputs[1]])]
@@ -158,7 +123,7 @@ class SparseUnsortedSegmentSum(UnsortedSegmentSum):
 
     def run(self, data: Array, chosen: Array, ids: Array) -> Any:  # type: ignore[override]
         require(chosen.shape == ids.shape, f"has {len(chosen)} indices but {len(ids)} segment ids")
-        return _summed(data, ids, self.rows, check_ids(chosen, len(data)), self.paramreg_writes)
+        return _summed(data, ids, self.rows, check_ids(chosen, len(data)))
 
     def gradient(self, g: Backward) -> Gradients:
         return [GradientSlice(g.inputs[1], g.Gather([g.grad(), g.inputs[2]]))]

@@ -6,24 +6,18 @@ import numpy as np
 
 from paramreg.graph import Array, DType
 from paramreg.graph.types import INT32, INT64
-from paramreg.ops import jit
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.shapes import Tensor, require_integer_vector
 
 #: For fewer ids, `np.unique` is as quick as anything.
 _FEW = 1 << 10
-#: A bit for every possible id pays, up to this many for each given one.
-_BITS_PER_ID = 1 << 10
 
 
 def unique(ids: Array) -> tuple[Array, Array]:
     """The distinct values of a vector of ids in ascending order, and the place of each id there."""
     bits = ids.size.bit_length()
     top = int(ids.max()) if ids.size >= _FEW and ids.min() >= 0 else None
-    if top is not None and top < _BITS_PER_ID * ids.size and jit.worthwhile(work=32 * ids.size):
-        distinct, places = _unique_by_bits(jit.operand(ids, INT64), top // 64 + 1)
-        return distinct.astype(ids.dtype, copy=False), places
     if top is None or top >> (63 - bits):
         distinct, inverse = np.unique(ids, return_inverse=True)
         return distinct, inverse.astype(INT32)
@@ -37,23 +31,6 @@ def unique(ids: Array) -> tuple[Array, Array]:
     places = np.empty(ids.size, INT32)
     places[keys & ((1 << bits) - 1)] = is_first.cumsum(dtype=INT32) - 1
     return ordered[is_first].astype(ids.dtype, copy=False), places
-
-
-@jit.loop
-def _unique_by_bits(ids: Array, words: int) -> tuple[Array, Array]:
-    """With a bit set for each id, its place is the number of bits before its own."""
-    seen, before, count = np.zeros(words, np.int64), np.empty(words, np.int32), 0
-    for value in ids:
-        seen[value >> 6] |= 1 << (value & 63)
-    for word in range(words):
-        before[word] = count
-        count += jit.count_bits(seen[word])
-    distinct, places = np.empty(count, np.int64), np.empty(len(ids), np.int32)
-    for i, value in enumerate(ids):
-        word = value >> 6
-        places[i] = place = before[word] + jit.count_bits(seen[word] & ~(-1 << (value & 63)))
-        distinct[place] = value
-    return distinct, places
 
 
 @register_op

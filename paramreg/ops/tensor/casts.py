@@ -1,8 +1,9 @@
 """Operators that keep values and shapes: copies and changes of dtype."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
 from paramreg.graph.types import FLOAT16, FLOAT32, STRING, as_dtype, is_float
@@ -20,7 +21,7 @@ class _Unchanged(KeepsDtype):
     def run(self, x: Array, *_: Array) -> Array:
         return x
 
-    def record(self, tape: Any, x: Array, *_: Array) -> Array:
+    def record(self, tape: "kernels.Tape", x: Array, *_: Array) -> Array:
         return x
 
     @classmethod

@@ -1,12 +1,12 @@
 """Joining tensors along an axis, and cutting them apart."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Dim, DType, Shape, TensorType
 from paramreg.graph.types import INT32
@@ -81,7 +81,7 @@ class Concat(_AlongAxis):
     def records(self, *inputs: TensorType) -> bool:
         return not self.add_axis
 
-    def record(self, tape: Any, *parts: Array) -> tuple[Array, Array]:
+    def record(self, tape: "kernels.Tape", *parts: Array) -> tuple[Array, Array]:
         sizes, axis = tuple([x.shape[self.axis] for x in parts]), self.axis % parts[0].ndim
         y = tape.new(_with_dim(parts[0].shape, axis, sum(sizes)))
         for part, cut in zip(parts, _cuts(sum(sizes), sizes, len(parts), axis, False)):
@@ -163,7 +163,7 @@ class Split(_AlongAxis):
     def records(self, *inputs: TensorType) -> bool:
         return (count(inputs[0].shape or ()) or 0) <= _CHEAP_COPY
 
-    def record(self, tape: Any, x: Array, *split: Array) -> tuple[Array, ...]:
+    def record(self, tape: "kernels.Tape", x: Array, *split: Array) -> tuple[Array, ...]:
         return self.run(x, *map(tape.known, split))
 
     def gradient(self, g: Backward) -> Gradients:
@@ -195,7 +195,6 @@ def _part_sizes(size: Dim, split: Ints, parts: int) -> Ints:
     return split
 
 
-@functools.lru_cache(1024)
 def _cuts(size: int, split: Ints, parts: int, axis: int, drop_axis: bool) -> list[Any]:
     """The index that selects each part."""
     bounds = itertools.accumulate(_part_sizes(size, split, parts), initial=0)

@@ -1,9 +1,8 @@
 """Operators that give the same elements another shape, as views where strides allow."""
 
-import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,9 +28,6 @@ from paramreg.ops.shapes import (
 class _Reshaping(KeepsDtype):
     """A family whose members differ only in how the new shape follows from the old."""
 
-    def setup(self) -> None:
-        self.remembered: Any = functools.lru_cache(64)(self.new_shape)
-
     def new_shape(self, old: Shape) -> Shape:
         """The output's shape, or a `ShapeError`."""
         raise NotImplementedError
@@ -40,14 +36,13 @@ class _Reshaping(KeepsDtype):
         return Tensor(self.new_shape(x.shape), x.dtype)
 
     def run(self, x: Array) -> Array:
-        return x.reshape(self.remembered(x.shape))
+        return x.reshape(cast(Ints, self.new_shape(x.shape)))
 
     def gradient(self, g: Backward) -> Gradients:
         return [g.ResizeLike([g.grad(), g.inputs[0]])]
 
 
-@functools.lru_cache(1024)
-def resolve_shape(old: Shape, wish: Ints) -> Any:
+def resolve_shape(old: Shape, wish: Any) -> Any:
     """`wish`, with each 0 taken from `old` and a -1 worked out."""
     valid = wish.count(-1) <= 1 and min(wish, default=0) >= -1
     require(valid, f"the shape {wish} may hold one -1 and no other negative number")

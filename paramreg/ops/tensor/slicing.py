@@ -1,6 +1,5 @@
 """Cutting a window out of a tensor."""
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -54,7 +53,6 @@ class _Slicing(KeepsDtype):
         return _window(x.shape, starts, ends)
 
 
-@functools.lru_cache(1024)
 def _window(shape: Shape, starts: Ints, ends: Ints) -> tuple[slice, ...]:
     same_dim("the lengths of starts and ends", len(starts), len(ends))
     require(len(starts) <= len(shape), f"starts={starts} is longer than the {len(shape)} axes of X")

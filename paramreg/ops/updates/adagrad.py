@@ -1,38 +1,15 @@
 """Adagrad and Adadelta. As in Caffe2, these add the step, so lr is negative."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.graph import Array
-from paramreg.ops import jit
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.updates.stepping import Update, blend, require_fraction
-
-
-@jit.update
-def _adagrad_loop(factors: Any, g: Array, w: Array, h: Array, _: Array) -> None:
-    lr, epsilon, decay, weight_decay = factors
-    for j in range(len(g)):
-        weight = w[j]
-        slope = g[j] + weight_decay * weight
-        h[j] = total = decay * h[j] + slope * slope
-        w[j] = weight + lr * slope / (np.sqrt(total) + epsilon)
-
-
-@jit.update
-def _row_wise_loop(factors: Any, g: Array, w: Array, h: Array, _: Array) -> None:
-    lr, epsilon, decay, weight_decay = factors
-    squares = np.float32(0)
-    for j in range(len(g)):
-        slope = g[j] + weight_decay * w[j]
-        squares += slope * slope
-    h[0] = decay * h[0] + squares / np.float32(len(g))
-    rate = lr / (np.sqrt(h[0]) + epsilon)
-    for j in range(len(g)):
-        w[j] += rate * (g[j] + weight_decay * w[j])
 
 
 class _Adagrad(Update):
@@ -61,10 +38,10 @@ class _Adagrad(Update):
         param += step
         return rate, step
 
-    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
+    def compiled_rule(self, by_products: bool) -> kernels.UpdateRule | None:
         if by_products:
             return None
-        return _adagrad_loop if self.row_state is None else _row_wise_loop
+        return "adagrad" if self.row_state is None else "row_wise_adagrad"
 
 
 @register_op

@@ -1,29 +1,18 @@
 """Adam, as Caffe2 and as PyTorch define it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.ops import jit
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.updates.stepping import Update, blend, require_fraction
 
 _DROWNING = 2.0**50
-
-
-@jit.update
-def _adam_loop(factors: Any, g: Array, w: Array, m: Array, v: Array) -> None:
-    lr, correction, epsilon, beta1, rest1, beta2, rest2 = factors
-    rate = lr * correction
-    for j in range(len(g)):
-        m[j] = first = beta1 * m[j] + rest1 * g[j]
-        v[j] = second = beta2 * v[j] + rest2 * (g[j] * g[j])
-        w[j] += rate * first / (np.sqrt(second) + epsilon)
 
 
 class _Adam(Update):
@@ -65,8 +54,8 @@ class _Adam(Update):
         param += lr * step
         return [step]
 
-    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
-        return _adam_loop if self.row_state is None and not by_products else None
+    def compiled_rule(self, by_products: bool) -> kernels.UpdateRule | None:
+        return "adam" if self.row_state is None and not by_products else None
 
 
 @register_op
@@ -149,8 +138,8 @@ class AdamUpdate(_Adam):
         first, second = self.biases(counter[0])
         return -lr, second / first, self.epsilon * second, *self.decays
 
-    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
-        return None if self.is_amsgrad else _adam_loop
+    def compiled_rule(self, by_products: bool) -> kernels.UpdateRule | None:
+        return None if self.is_amsgrad else "adam"
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

@@ -1,32 +1,13 @@
 """Gradient descent with momentum."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from paramreg import kernels
 from paramreg.graph import Array
-from paramreg.ops import jit
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.updates.stepping import Update
-
-
-@jit.update
-def _momentum_loop(factors: Any, g: Array, m: Array, w: Array, _: Array) -> None:
-    lr, momentum, nesterov = factors
-    for j in range(len(g)):
-        step = lr * g[j]
-        m[j] = velocity = momentum * m[j] + step
-        w[j] -= momentum * velocity + step if nesterov else velocity
-
-
-@jit.update
-def _telling_momentum_loop(factors: Any, g: Array, m: Array, w: Array, steps: Array) -> None:
-    lr, momentum, nesterov = factors
-    for j in range(len(g)):
-        step = lr * g[j]
-        m[j] = velocity = momentum * m[j] + step
-        steps[j] = step = momentum * velocity + step if nesterov else velocity
-        w[j] -= step
 
 
 class _Momentum(Update):
@@ -75,10 +56,10 @@ class MomentumSGDUpdate(_Momentum):
     outputs = "step moment param"
     updates = ((1, 1), (3, 2))
 
-    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
+    def compiled_rule(self, by_products: bool) -> kernels.UpdateRule | None:
         if by_products:  # Caffe2's optimizers keep the step, in the gradient's blob.
-            return _telling_momentum_loop if self.n_inputs == 4 else None
-        return _momentum_loop
+            return "momentum_steps" if self.n_inputs == 4 else None
+        return "momentum"
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

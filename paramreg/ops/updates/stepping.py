@@ -1,14 +1,14 @@
 """What the optimizers' operators share: the shape rule, and the ways to walk over parameters."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
 from paramreg.graph.types import FLOAT32, FLOAT64
-from paramreg.ops import jit
 from paramreg.ops.base import Operator
 from paramreg.ops.control.counters import require_counter
 from paramreg.ops.shapes import (
@@ -21,11 +21,9 @@ from paramreg.ops.shapes import (
     same_shape,
 )
 from paramreg.ops.sparse.lookups import check_ids, take
-from paramreg.ops.sparse.unwritten import UnwrittenRows
 
 #: Elements per block: a rule's operands and temporaries then stay in the cache.
 BLOCK = 1 << 15
-_IN_ORDER = np.zeros(0, np.int64)
 
 
 def require_number(tensor: Tensor, label: str) -> None:
@@ -75,8 +73,8 @@ class Update(Operator):
         """Change a block of each tensor of the state in place, and return the by-products."""
         raise NotImplementedError
 
-    def compiled_rule(self, by_products: bool) -> Callable[..., Any] | None:
-        """The `jit.update` twin of `rule`, on the state and then on `by_products` if asked."""
+    def compiled_rule(self, by_products: bool) -> kernels.UpdateRule | None:
+        """The compiled form of `rule`, on the state and then on `by_products` if asked."""
         return None
 
     def default_outputs(self) -> int:
@@ -108,8 +106,13 @@ class Update(Operator):
     def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
         return [dtypes[i] for i in self._sources()]
 
+    def prepare(self, *inputs: Any) -> None:
+        if rule := self.compiled_rule(any(self.wanted[i] for i in self._by_products)):
+            state = [inputs[source] for source in self._state.values()]
+            kernels.prepare_update(rule, inputs[self._grad], state)
+
     def run(self, *inputs: Array) -> tuple[Array | None, ...]:
-        grad = inputs[self._grad]
+        grad = np.asarray(inputs[self._grad])
         results = {target: np.asarray(inputs[source]) for target, source in self._state.items()}
         state = list(results.values())
         counters = [inputs[i].item() for i in self._counters]
@@ -120,38 +123,13 @@ class Update(Operator):
             if self.wanted[target]:
                 kept[place] = results[target] = np.empty(grad.shape, grad.dtype)
 
-        contiguous = all(tensor.flags.c_contiguous for tensor in state)
-        loop = self.compiled_rule(bool(kept))
-        # A rule takes numpy several passes over each element.
-        if loop and contiguous and jit.worthwhile(grad, *state, work=4 * grad.size):
-            self._run_compiled(loop, factors, ids, grad, [*state, *kept.values()])
-        elif ids is None:
-            self._run_blocks(factors, np.asarray(grad), state, kept)
-        else:
-            self._run_rows(factors, ids, np.asarray(grad), state, kept)
+        rule = self.compiled_rule(bool(kept))
+        if not (rule and kernels.update(rule, factors, ids, grad, *state, *kept.values())):
+            if ids is None:
+                self._run_blocks(factors, grad, state, kept)
+            else:
+                self._run_rows(factors, ids, grad, state, kept)
         return tuple([results.get(i) for i in range(self.n_outputs)])
-
-    def _run_compiled(
-        self,
-        loop: Callable[..., Any],
-        factors: Sequence[float],
-        ids: Array | None,
-        grad: Any,
-        state: Sequence[Array],
-    ) -> None:
-        """Whole tensors pass as tables of one row."""
-        rows = 1 if ids is None else len(state[0])
-        width = state[0].size // rows
-        tables = [x.reshape(rows, 1 if i == self.row_state else width) for i, x in enumerate(state)]
-        shape = (1 if ids is None else len(ids), width)
-        if isinstance(grad, UnwrittenRows) and (len(grad.places), grad.rows[0].size) == shape:
-            sources = (
-                *[jit.operand(x).reshape(-1, width) for x in (grad.rows, grad.sums)],
-                grad.places,
-            )
-        else:
-            sources = (matrix := jit.operand(grad).reshape(shape)), matrix, _IN_ORDER
-        loop(tuple(map(np.float32, factors)), ids if ids is None else ids.copy(), sources, *tables)
 
     def _run_blocks(
         self, factors: Sequence[float], grad: Array, state: Sequence[Array], kept: dict[int, Array]

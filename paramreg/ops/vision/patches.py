@@ -11,9 +11,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.graph import Array
-from paramreg.ops import jit
-from paramreg.ops.vision import depthwise, implicit, winograd
 from paramreg.ops.vision.geometry import Axis
 
 #: From this batch size on, the images lie innermost.
@@ -28,13 +27,11 @@ def convolve(
     x: Array, w: Array, b: Array | None, axes: Sequence[Axis], groups: int, sizes: Sequence[int]
 ) -> Array:
     """The convolution of `x` with `w`, plus `b`, at the spatial `sizes`."""
-    is_implicit = implicit.suits(x, w, len(x) * math.prod(sizes))
-    if not is_implicit and len(x) < _LARGE_BATCH and winograd.suits(x, w, axes):
-        return winograd.convolve(x, w, b, axes, sizes)
     y = _new_slabs((len(x), len(w), *sizes), x)
-    if is_implicit:
-        implicit.convolve(_windows(_padded_slabs(x, axes), axes, sizes), w, b, y, groups)
-        return _as_batch(y)
+    if x.size and kernels.multiplies(w.size * len(x) * math.prod(sizes), x, w):
+        windows = _windows(_padded_slabs(x, axes), axes, sizes)
+        if kernels.convolve(windows, w, b, y, groups):
+            return _as_batch(y)
     outputs, weights = _matrices(y, groups), _matrices(w[None], groups)[0]
     for slab, columns, patches in _patches(x, axes, groups, sizes):
         piece = outputs[slab, :, :, columns]
@@ -47,14 +44,11 @@ def convolve(
 def weight_gradient(x: Array, dy: Array, axes: Sequence[Axis], groups: int) -> Array:
     """The gradient of `convolve` for its weights."""
     shape = (dy.shape[1], x.shape[1] // groups, *(axis.kernel for axis in axes))
-    dw = np.empty(shape, x.dtype)
-    if implicit.suits(x, dw, dy[:, 0].size) and not depthwise.suits(x, dw, groups):
+    if x.size and kernels.multiplies(math.prod(shape) * dy[:, 0].size, x, dy):
         windows = _windows(_padded_slabs(x, axes), axes, dy.shape[2:])
-        return implicit.weight_gradient(windows, _as_slabs(dy), groups)
-    dw.fill(0)
-    if depthwise.suits(x, dw, groups):
-        depthwise.add_weight_gradient(_padded_slabs(x, axes), dw, _as_slabs(dy), axes)
-        return dw
+        if (dw := kernels.convolution_weight_gradient(windows, _as_slabs(dy), groups)) is not None:
+            return dw
+    dw = np.zeros(shape, x.dtype)
     total, outputs = _matrices(dw[None], groups)[0], _matrices(_as_slabs(dy), groups)
     for slab, columns, patches in _patches(x, axes, groups, dy.shape[2:]):
         total += outputs[slab, :, :, columns] @ patches.swapaxes(1, 2)
@@ -68,16 +62,14 @@ def input_gradient(
     weights = _matrices(w[None], groups)[0].swapaxes(1, 2)
     outputs = _matrices(_as_slabs(dy), groups)
     padded = _new_slabs((len(dy), w.shape[1] * groups, *_padded_sizes(sizes, axes)), dy)
-    is_implicit = implicit.suits(dy, w, dy[:, 0].size) and not depthwise.suits(padded, w, groups)
-    if not is_implicit and _is_pointwise(axes) and dy.shape[2:] == tuple(sizes):
+    is_compiled = kernels.multiplies(w.size * dy[:, 0].size, dy, w)
+    if not is_compiled and _is_pointwise(axes) and dy.shape[2:] == tuple(sizes):
         np.matmul(weights, outputs, out=_matrices(padded, groups))
         return _as_batch(padded)
     padded.fill(0)
-    if is_implicit and implicit.can_scatter(windows := _windows(padded, axes, dy.shape[2:])):
-        implicit.add_input_gradient(windows, w, _as_slabs(dy), groups)
-    elif depthwise.suits(padded, w, groups):
-        depthwise.add_input_gradient(padded, w, _as_slabs(dy), axes)
-    else:
+    if not is_compiled or not kernels.add_convolution_input_gradient(
+        _windows(padded, axes, dy.shape[2:]), w, _as_slabs(dy), groups
+    ):
         for slab, columns, windows, buffer in _pieces(padded, axes, dy.shape[2:]):
             patches = buffer.reshape(groups, weights.shape[1], -1)
             _multiply(weights, outputs[slab, :, :, columns], out=patches)
@@ -89,22 +81,7 @@ def input_gradient(
 
 def channel_sums(dy: Array) -> Array:
     """The gradient of `convolve` for its bias."""
-    matrices = _matrices(_as_slabs(dy), 1)
-    if jit.worthwhile(dy):
-        sums = np.zeros(dy.shape[1], dy.dtype)
-        _add_up(len(sums), jit.parts(dy.size), jit.operand(matrices[:, 0]), sums)
-        return sums
-    return np.asarray((matrices @ np.ones(matrices.shape[-1], dy.dtype)).sum((0, 1)))
-
-
-@jit.shared
-def _add_up(start: int, stop: int, slabs: Array, sums: Array) -> None:
-    for channel in range(start, stop):
-        for slab in range(len(slabs)):
-            total, row = np.float32(0), slabs[slab, channel]
-            for at in range(len(row)):
-                total += row[at]
-            sums[channel] += total
+    return np.asarray(np.einsum("sgck->c", _matrices(_as_slabs(dy), 1)))
 
 
 def arranged(x: Array) -> Array:

@@ -1,6 +1,5 @@
 """Max, average and Lp pooling. Kernels work on slices, pad nothing, and keep the memory order."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Shape
 from paramreg.ops.base import register_op
@@ -15,11 +15,9 @@ from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import Tensor, require, require_float, same_shape
-from paramreg.ops.vision import max_pooling
 from paramreg.ops.vision.geometry import Axis, Sliding, register_ranks
 
 
-@functools.lru_cache(maxsize=1024)
 def _taps(axis: Axis, size: int) -> tuple[tuple[slice, slice], ...]:
     """For each place in the window: the outputs for which it is no padding, and their inputs."""
     taps, steps = [], axis.steps(size)
@@ -33,6 +31,14 @@ def _taps(axis: Axis, size: int) -> tuple[tuple[slice, slice], ...]:
             )
             taps.append((slice(first, last + 1), inputs))
     return tuple(taps)
+
+
+def _sizes(x: Array, axes: Sequence[Axis]) -> list[int]:
+    return [axis.steps(size) for axis, size in zip(axes, x.shape[2:])]
+
+
+def _window(axes: Sequence[Axis]) -> kernels.Window:
+    return tuple([number for axis in axes for number in (axis.kernel, axis.stride, axis.head)])
 
 
 def _resized(x: Array, position: int, size: int) -> Array:
@@ -136,9 +142,9 @@ class _Forward(_Pool):
 
         for order in ("NCHW", "NHWC"):
             for rank in [cls.spatial_rank] if cls.spatial_rank else [1, 2, 3]:
-                kernels, strides = ([draw.dim(1, 3) for _ in range(rank)] for _ in range(2))
-                pads = [draw.dim(0, kernel - 1) for kernel in kernels * 2]
-                yield example(rank, kernels=kernels, strides=strides, pads=pads, order=order)
+                sizes, strides = ([draw.dim(1, 3) for _ in range(rank)] for _ in range(2))
+                pads = [draw.dim(0, kernel - 1) for kernel in sizes * 2]
+                yield example(rank, kernels=sizes, strides=strides, pads=pads, order=order)
                 yield example(rank, global_pooling=1, order=order)
             if cls.spatial_rank is None:
                 yield example(2, kernel=2, stride=2, order=order)
@@ -170,9 +176,8 @@ class MaxPool(_Max, _Forward):
 
     def run(self, x: Array) -> Array:
         axes, x = self.axes(x.shape), self.channels_first(x)
-        if not self.global_pooling and (order := max_pooling.order_of(x)):
-            return self.in_order(max_pooling.pool(x, axes, order))
-        return self.in_order(_pool(x, axes, np.maximum, -np.inf))
+        y = None if self.global_pooling else kernels.max_pool(x, _sizes(x, axes), _window(axes))
+        return self.in_order(_pool(x, axes, np.maximum, -np.inf) if y is None else y)
 
 
 @register_op
@@ -182,8 +187,11 @@ class MaxPoolGradient(_Max, _Backward):
     def run(self, x: Array, y: Array, dy: Array) -> Array:
         axes = self.axes(x.shape)
         x, y, dy = map(self.channels_first, (x, y, dy))
-        if not self.first_only and (order := max_pooling.order_of(x)):
-            return self.in_order(max_pooling.gradient(x, y, dy, axes, order))
+        pooled = (*x.shape[:2], *_sizes(x, axes))
+        require(y.shape == dy.shape == pooled, "Y and dY must have the shape of the pooled X")
+        dx = None if self.first_only else kernels.max_pool_gradient(x, y, dy, _window(axes))
+        if dx is not None:
+            return self.in_order(dx)
         dy, dx = _ordered_like(dy, y), np.zeros_like(x)
         if self.first_only:
             dy = dy.copy("K")

@@ -4,16 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from paramreg.ops import jit
 from paramreg.ops.math.erf import erf
-
-
-@pytest.fixture(params=["compiled", "numpy"], autouse=True)
-def _both_paths(request, monkeypatch):
-    if request.param == "numpy":
-        monkeypatch.setattr(jit, "available", lambda: False)
-    elif not jit.available():
-        pytest.skip("numba is absent or turned off")
 
 
 @pytest.mark.parametrize("view", [np.asarray, np.transpose, lambda x: x[::-1], lambda x: x[:, ::2]])

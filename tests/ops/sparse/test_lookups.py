@@ -5,9 +5,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Op, TensorType
-from paramreg.ops import bind, jit
+from paramreg.ops import bind
 from paramreg.ops.sparse.lookups import check_ids
 from paramreg.ops.sparse.segments import segment_sum
 from paramreg.ops.sparse.unique import unique
@@ -40,7 +41,7 @@ def table_gradient(kind, inputs, head, **args):
 def route(request, monkeypatch):
     if request.param:
         pytest.importorskip("numba")
-    monkeypatch.setattr(jit, "available", lambda: request.param)
+    monkeypatch.setattr(kernels, "available", lambda: request.param)
 
 
 @pytest.mark.usefixtures("route")
@@ -84,9 +85,7 @@ def test_a_half_table_gives_float32_sums_and_merges_its_gradient_in_float32():
 
 @pytest.mark.parametrize("high", [0, 63, 64, 3000, 10**6, 2**50, 2**62])
 @pytest.mark.parametrize(("low", "dtype"), [(0, "int64"), (0, "uint64"), (-50, "int64")])
-@pytest.mark.parametrize("compiled", [jit.available, lambda: False])
-def test_unique_matches_numpy(low, high, dtype, compiled, monkeypatch):
-    monkeypatch.setattr(jit, "available", compiled)
+def test_unique_matches_numpy(low, high, dtype):
     ids = np.random.default_rng(2).integers(low, high, 5000, dtype, endpoint=True)[::-1]
     (distinct, places), expected = unique(ids), np.unique(ids, return_inverse=True)
     np.testing.assert_array_equal(distinct, expected[0], strict=True)

@@ -5,9 +5,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from paramreg import kernels
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph import Op
-from paramreg.ops import OPERATORS, bind, jit
+from paramreg.ops import OPERATORS, bind
 from paramreg.ops.cases import Draw
 from paramreg.ops.control.counters import Mutex
 from paramreg.ops.updates import stepping
@@ -75,7 +76,7 @@ def test_compiled_loops_and_small_blocks_change_nothing(name, monkeypatch):
     pytest.importorskip("numba")
     for _, op, feeds in nodes(name):
         expected = state_after(op, feeds)
-        for module, limit in [(jit, "WORTH_COMPILING"), (stepping, "BLOCK")]:
+        for module, limit in [(kernels, "LEAST_ELEMENTS"), (stepping, "BLOCK")]:
             with monkeypatch.context() as patch:
                 patch.setattr(module, limit, 3)
                 for got, want in zip(state_after(op, feeds), expected, strict=True):

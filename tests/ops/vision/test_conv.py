@@ -11,8 +11,8 @@ from tests.support.operators import evaluate
 CASES = {
     "large batch": ("Conv", (16, 6, 20, 20), (8, 6, 5, 5), 1, 2, 1, 1),
     "large image": ("Conv", (2, 8, 150, 130), (4, 8, 3, 3), 2, 1, 1, 1),
-    "winograd": ("Conv", (2, 32, 101, 90), (33, 32, 3, 3), 1, 1, 1, 1),
-    "winograd, unpadded": ("Conv", (1, 32, 26, 24), (32, 32, 3, 3), 1, 0, 1, 1),
+    "many channels": ("Conv", (2, 32, 101, 90), (33, 32, 3, 3), 1, 1, 1, 1),
+    "unpadded": ("Conv", (1, 32, 26, 24), (32, 32, 3, 3), 1, 0, 1, 1),
     "pointwise": ("Conv", (9, 6, 5, 5), (4, 3, 1, 1), 1, 0, 1, 2),
     "depthwise": ("Conv", (1, 24, 50, 45), (24, 1, 3, 3), 1, 1, 1, 24),
     "depthwise, strided": ("Conv", (2, 12, 50, 45), (24, 1, 3, 3), 2, 1, 1, 12),

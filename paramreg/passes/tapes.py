@@ -1,13 +1,55 @@
-"""Joining runs of small operators, each of which would cost more in Python than in arithmetic."""
+"""Which nets use the compiled products, and which of their operators run from tapes.
 
+A tape joins a run of small operators, each of which would cost more in Python than in arithmetic.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 
+from paramreg import kernels
 from paramreg.graph.types import FLOAT32
-from paramreg.ops import Operator, bind, jit
+from paramreg.ops import Operator, bind
 from paramreg.passes.flow import Flow, Node
 
-#: With fewer elements than this in all its results, a net is not worth importing numba for.
-_LEAST_TOTAL = 1 << 19
+#: With fewer elements than this in all its results, and fewer multiplications than that, a net is
+#: not worth the second and the 120 MiB that numba takes to load.
+_LEAST_TOTAL, _LEAST_MULTIPLICATIONS = 1 << 19, 1 << 22
+#: A matrix of this many elements is beyond the cache, where BLAS does about as well.
+_BULK = 1 << 20
+_PRODUCTS = ("FC", "MatMul", "BatchMatMul", "Conv")
+
+
+def suits_blas(flow: Flow) -> bool:
+    """Whether a net is too small, or its matrices too large, to gain from compiled products.
+
+    A net's products all go one way, since the threads of each kind would spin on the cores that
+    the others need.
+    """
+    products = _products(flow)
+    if _is_small(flow):  # Unless sizes are unknown until the run.
+        return all(_multiplications(flow, node) for node in products)
+    return bool(products) and all(
+        not node.op.type.startswith("Conv") and max(map(flow.size, node.reads)) >= _BULK
+        for node in products
+    )
+
+
+def _products(flow: Flow) -> list[Node]:
+    return [node for node in flow.nodes if node.op.type.startswith(_PRODUCTS)]
+
+
+def _is_small(flow: Flow) -> bool:
+    total = sum([flow.size(value) for node in flow.nodes for value in node.writes])
+    work = sum([_multiplications(flow, node) for node in _products(flow)])
+    return total < _LEAST_TOTAL and work < _LEAST_MULTIPLICATIONS
+
+
+def _multiplications(flow: Flow, node: Node) -> int:
+    """Roughly: a product of matrices of m·k and k·n elements has m·n, and takes m·k·n."""
+    third = node.reads[2] if node.op.type.endswith("Gradient") else node.writes[0]
+    return math.isqrt(math.prod(map(flow.size, (*node.reads[:2], third))))
+
+
 #: A node with more elements than this is a run by itself, which threads share.
 _LARGE = 1 << 16
 #: A run's inputs and outputs all exist at once, so it ends after this many elements.
@@ -17,11 +59,11 @@ _LEAST_NODES = 3
 
 def record_runs(flow: Flow) -> None:
     """Make each run of operators that have a `record` method one node, for a tape to replay."""
+    if flow.suits_blas or _is_small(flow) or not kernels.available():
+        return
     readers, roots = flow.readers(), flow.roots()
     needed = {value: flow.size(value) for value in (*readers, *roots)}
     sizes = [sum([needed.get(value, 0) for value in node.writes]) for node in flow.nodes]
-    if sum(sizes) < _LEAST_TOTAL or not jit.available() or flow.suits_blas:
-        return
     recordable = [_is_recordable(flow, node) for node in flow.nodes]
     nodes = []
     for places in _runs(flow.nodes, sizes, recordable):

@@ -5,23 +5,26 @@ import math
 import numpy as np
 import pytest
 
-from paramreg.ops import jit
-from paramreg.ops.math.products import product
-from paramreg.ops.vision import implicit
+from paramreg import kernels
+from paramreg.ops.math.linear import product
 from tests.support.single import call
 
 pytest.importorskip("numba")
-if not (jit.available() and jit.module("tiles").SUIT_PROCESSOR):
+if not (kernels.multiplies(1 << 30)):
     pytest.skip("compiled products are off", allow_module_level=True)
-products = jit.module("products")
+from paramreg.kernels import convolution, products
 
 
 @pytest.fixture
 def multiplied(monkeypatch):
     """The keywords of each compiled product. Those of any size are compiled."""
     calls, multiply = [], products.multiply
-    monkeypatch.setattr(jit, "WORTH_COMPILING", 0)
-    monkeypatch.setattr(products, "multiply", lambda *a, **k: calls.append(k) or multiply(*a, **k))
+    monkeypatch.setattr(kernels, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(kernels, "LEAST_MULTIPLICATIONS", 1)
+    for module in (convolution, products):
+        monkeypatch.setattr(
+            module, "multiply", lambda *a, **k: calls.append(k) or multiply(*a, **k)
+        )
     return calls
 
 
@@ -94,8 +97,8 @@ def test_batches_broadcast_and_nan_stays_in_its_line(multiplied, left, right, is
 def random_convolution(rng, kind):
     """X, W and the arguments."""
     rank, group = rng.integers(1, 4), int(rng.choice([1, 1, 2, 3]))
-    kernels, strides = rng.integers(1, 4, (2, rank)).tolist()
-    args = {"kernels": kernels, "strides": strides, "group": group}
+    sizes, strides = rng.integers(1, 4, (2, rank)).tolist()
+    args = {"kernels": sizes, "strides": strides, "group": group}
     if kind == "Conv":
         args["dilations"] = rng.integers(1, 3, rank).tolist()
     if rng.random() < 0.3:
@@ -106,7 +109,7 @@ def random_convolution(rng, kind):
     inner, outer = rng.choice([1, 2, 5, 16]), rng.choice([1, 3, 7])
     x = rng.integers(-3, 4, (rng.choice([1, 2, 7, 8, 9, 25]), group * inner, *sizes))
     channels = (group * outer, inner) if kind == "Conv" else (group * inner, outer)
-    w = rng.integers(-3, 4, (*channels, *kernels))
+    w = rng.integers(-3, 4, (*channels, *args["kernels"]))
     if rng.random() < 0.3:
         x, w, args["order"] = np.moveaxis(x, 1, -1).copy(), np.moveaxis(w, 1, -1).copy(), "NHWC"
     return x, w, rng.integers(-3, 4, group * outer), args
@@ -135,7 +138,7 @@ def test_threads_share_a_convolution_of_real_size(batch):
     rng = np.random.default_rng(0)
     shapes = (batch, 64, 26, 26), (70, 64, 3, 3), (batch, 70, 26, 26)
     x, w, dy = (rng.integers(-2, 3, shape).astype("f") for shape in shapes)
-    assert implicit.suits(x, w, dy[:, 0].size)
+    assert kernels.multiplies(w.size * dy[:, 0].size, x, w)
 
     def results(x, w, dy):
         args = {"kernel": 3, "pad": 1}

@@ -1,14 +1,15 @@
 """Kernels that go over the rows of float32 matrices. Rows are contiguous; `pitch` is their step."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from paramreg.compiled import formulas, machine
-from paramreg.compiled.exponential import exp
-from paramreg.compiled.machine import floats, integer, words
-from paramreg.compiled.programs import DETAILS, REFUSED
+from paramreg.kernels import formulas, machine
+from paramreg.kernels.formulas import exp
+from paramreg.kernels.machine import floats, integer, words
+from paramreg.kernels.programs import DETAILS, REFUSED
 
 
 @machine.helper
@@ -29,11 +30,12 @@ def _difference(a: Any, b: Any) -> Any:
 
 
 @functools.cache
-def elementwise(name: str) -> int:
+def elementwise(name: str) -> Callable[[], int]:
     """The kernel that sets Y to one of `formulas`, for each element of A and B."""
     formula = getattr(formulas, name)
+    exact = machine.helper(formula, fastmath=False)  # So that it rounds as numpy does.
 
-    def template(address: int, start: int, stop: int) -> None:
+    def each(address: int, start: int, stop: int) -> None:
         operands = _operands(address)
         width, y_pitch, a_pitch, b_pitch = words(operands[DETAILS], 4)
         number = _number(operands[DETAILS], 4)
@@ -44,10 +46,9 @@ def elementwise(name: str) -> int:
             a = floats(operands[1] + row * a_pitch, width)
             b = floats(operands[2] + row * b_pitch, width)
             for j in range(width):
-                y[j] = _formula(a[j], b[j], number)  # type: ignore[name-defined]  # noqa: F821
+                y[j] = exact(a[j], b[j], number)
 
-    exact = machine.helper(formula, fastmath=False)  # So that it rounds as numpy does.
-    return machine.kernel(machine.specialized(template, formula, _formula=exact))()
+    return machine.kernel(machine.named(each, formula))
 
 
 @machine.kernel
@@ -60,10 +61,8 @@ def gather(address: int, start: int, stop: int) -> None:
         if not 0 <= chosen < rows:
             operands[REFUSED] = 1
             return
-        y, x = (
-            floats(operands[0] + 4 * width * row, width),
-            floats(operands[1] + pitch * chosen, width),
-        )
+        y = floats(operands[0] + 4 * width * row, width)
+        x = floats(operands[1] + pitch * chosen, width)
         for j in range(width):
             y[j] = x[j]
 
@@ -96,10 +95,8 @@ def softmax_loss(address: int, start: int, stop: int) -> None:
     operands = _operands(address)
     width, pitch, label_size = words(operands[DETAILS], 3)
     for row in range(start, stop):
-        p, x = (
-            floats(operands[0] + 4 * width * row, width),
-            floats(operands[2] + pitch * row, width),
-        )
+        p = floats(operands[0] + 4 * width * row, width)
+        x = floats(operands[2] + pitch * row, width)
         label = integer(operands[3], row, label_size)
         if not 0 <= label < width:
             operands[REFUSED] = 1
@@ -123,10 +120,8 @@ def softmax_loss_gradient(address: int, start: int, stop: int) -> None:
     width, pitch, label_size = words(operands[DETAILS], 3)
     share = _number(operands[DETAILS], 3) * floats(operands[3], 1)[0]
     for row in range(start, stop):
-        dx, p = (
-            floats(operands[0] + 4 * width * row, width),
-            floats(operands[1] + pitch * row, width),
-        )
+        dx = floats(operands[0] + 4 * width * row, width)
+        p = floats(operands[1] + pitch * row, width)
         label = integer(operands[2], row, label_size)
         if not 0 <= label < width:
             operands[REFUSED] = 1

@@ -4,19 +4,18 @@ import numpy as np
 import pytest
 
 import paramreg as pr
-from paramreg import layers, optim
+from paramreg import kernels, layers, optim
 from paramreg.caffe2.python import core, workspace
 from paramreg.graph import Graph, Op
-from paramreg.ops import OPERATORS, jit
+from paramreg.ops import OPERATORS
 from paramreg.ops.context import Environment
-from paramreg.passes import runs
+from paramreg.passes import tapes
 from paramreg.runtime import plan
 from paramreg.runtime.cells import Store
-from paramreg.runtime.replay import Replayer
 from tests.support.models import assert_close, assert_same, random_model, values
 
 pytest.importorskip("numba")
-if not (jit.available() and jit.module("tiles").SUIT_PROCESSOR):
+if not (kernels.multiplies(1 << 30)):
     pytest.skip("compiled products are off", allow_module_level=True)
 
 WIDTH = 20
@@ -25,19 +24,16 @@ WIDTH = 20
 @pytest.fixture(autouse=True)
 def replays(monkeypatch):
     """For each replay, whether it went through. Nets of any size are recorded."""
-    outcomes, record = [], Replayer._record
+    from paramreg.kernels.tape import Replay
+
+    outcomes, run = [], Replay.run
 
     def watched(self, inputs):
-        replay = record(self, inputs)
+        outcomes.append((result := run(self, inputs)) is not None)
+        return result
 
-        def run(inputs):
-            outcomes.append((result := replay(inputs)) is not None)
-            return result
-
-        return replay and run
-
-    monkeypatch.setattr(runs, "_LEAST_TOTAL", 1)
-    monkeypatch.setattr(Replayer, "_record", watched)
+    monkeypatch.setattr(tapes, "_LEAST_TOTAL", 1)
+    monkeypatch.setattr(Replay, "run", watched)
     return outcomes
 
 
@@ -243,17 +239,15 @@ def test_a_table_too_large_for_a_stand_in_is_still_looked_up(monkeypatch):
     def refuse(*_):
         raise MemoryError
 
-    monkeypatch.setattr(jit.module("tape").Tape, "new", refuse)
+    monkeypatch.setattr("paramreg.kernels.tape.Tape.new", refuse)
     feeds = {"table": np.float32([[1], [2]]), "ids": np.array([1])}
     assert run_ops([Op("Gather", ("table", "ids"), ("y",), {})], feeds) == 2
 
 
 @pytest.mark.parametrize(("width", "is_compiled"), [(1024, False), (512, True)])
 def test_a_net_of_large_products_spares_the_memory_of_numba(width, is_compiled, monkeypatch):
-    loaded, module = [], jit.module
-    monkeypatch.setattr(jit, "module", lambda name: loaded.append(name) or module(name))
-    team, board = module("team"), module("team").board
-    monkeypatch.setattr(team, "board", lambda: loaded.append("team") or board())
+    loaded = []
+    monkeypatch.setattr(kernels.loader, "load", lambda _: loaded.append(True))
     model = pr.ModelHelper("wide")
     x = model.input("x", (None, width))
     for name in "ab":

@@ -1,6 +1,6 @@
-"""Compiled loops for max pooling over two axes, and for its gradient.
+"""Loops over images: max pooling and its gradient, and scaling each channel.
 
-Whatever the order of an array in memory, they see it as (outer, height, width, inner).
+Whatever the order of an array in memory, pooling sees it as (outer, height, width, inner).
 Indices are unsigned, which spares the check for negative ones and lets the loops vectorize.
 """
 
@@ -10,42 +10,37 @@ from collections.abc import Sequence
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops import jit
-from paramreg.ops.shapes import require
-from paramreg.ops.vision.geometry import Axis
+from paramreg.kernels import pool
+from paramreg.kernels.machine import operand
 
 #: The orders in memory of an NCHW array: plain, with the images innermost, and NHWC.
 _ORDERS = ((0, 1, 2, 3), (1, 2, 3, 0), (0, 2, 3, 1))
 
 
-def order_of(x: Array) -> tuple[int, ...] | None:
-    """The order of the NCHW array `x` in memory, if the loops suit it."""
-    if x.ndim != 4 or not jit.worthwhile(x):
+def max_pool(x: Array, sizes: Sequence[int], window: tuple[int, ...]) -> Array | None:
+    """The largest value of each window, in the memory order of `x`."""
+    if (order := _order_of(x)) is None:
         return None
-    return next((order for order in _ORDERS if x.transpose(order).flags.c_contiguous), None)
-
-
-def pool(x: Array, axes: Sequence[Axis], order: tuple[int, ...]) -> Array:
-    """The largest value of each window."""
-    y = _new(shape := _pooled_shape(x, axes), order, x)
+    y = _new((*x.shape[:2], *sizes), order, x)
     planes = _planes(y, order)
-    inputs = jit.operand(_planes(x, order))
-    _pool(len(planes) * shape[2], jit.parts(x.size), inputs, planes, _geometry(axes))
+    _pool(
+        len(planes) * sizes[0], pool.parts_for(x.size), operand(_planes(x, order)), planes, window
+    )
     return y
 
 
-def gradient(x: Array, y: Array, dy: Array, axes: Sequence[Axis], order: tuple[int, ...]) -> Array:
+def max_pool_gradient(x: Array, y: Array, dy: Array, window: tuple[int, ...]) -> Array | None:
     """Each window's gradient, given to every value that equals its largest."""
-    shape = _pooled_shape(x, axes)
-    require(y.shape == dy.shape == shape, "Y and dY must have the shape of the pooled X")
+    if (order := _order_of(x)) is None:
+        return None
     dx = _new(x.shape, order, x)
-    planes, inputs = _planes(dx, order), [jit.operand(_planes(a, order)) for a in (x, y, dy)]
-    _spread(len(planes) * x.shape[2], jit.parts(x.size), *inputs, planes, _geometry(axes))
+    planes, inputs = _planes(dx, order), [operand(_planes(a, order)) for a in (x, y, dy)]
+    _spread(len(planes) * x.shape[2], pool.parts_for(x.size), *inputs, planes, window)
     return dx
 
 
-def _pooled_shape(x: Array, axes: Sequence[Axis]) -> tuple[int, ...]:
-    return (*x.shape[:2], *(axis.steps(size) for axis, size in zip(axes, x.shape[2:])))
+def _order_of(x: Array) -> tuple[int, ...] | None:
+    return next((order for order in _ORDERS if x.transpose(order).flags.c_contiguous), None)
 
 
 def _new(shape: Sequence[int], order: Sequence[int], like: Array) -> Array:
@@ -58,13 +53,9 @@ def _planes(x: Array, order: Sequence[int]) -> Array:
     return stored.reshape(math.prod(stored.shape[: order.index(2)]), *x.shape[2:], -1)
 
 
-def _geometry(axes: Sequence[Axis]) -> tuple[int, ...]:
-    return tuple(number for axis in axes for number in (axis.kernel, axis.stride, axis.head))
-
-
-@jit.shared
-def _pool(start: int, stop: int, x: Array, y: Array, geometry: tuple[int, ...]) -> None:
-    height, down, top, width, across, left = geometry
+@pool.shared
+def _pool(start: int, stop: int, x: Array, y: Array, window: tuple[int, ...]) -> None:
+    height, down, top, width, across, left = window
     shifts = range(max(-left, (1 - y.shape[2]) * across), min(width - left, x.shape[2]))
     for line in range(start, stop):
         plane, i = divmod(line, y.shape[1])
@@ -87,11 +78,11 @@ def _pool(start: int, stop: int, x: Array, y: Array, geometry: tuple[int, ...]) 
                         largest[at] = new if (new > old) | (new != new) else old
 
 
-@jit.shared
+@pool.shared
 def _spread(
-    start: int, stop: int, x: Array, y: Array, dy: Array, dx: Array, geometry: tuple[int, ...]
+    start: int, stop: int, x: Array, y: Array, dy: Array, dx: Array, window: tuple[int, ...]
 ) -> None:
-    height, down, top, width, across, left = geometry
+    height, down, top, width, across, left = window
     shifts = range(max(-left, (1 - y.shape[2]) * across), min(width - left, x.shape[2]))
     for line in range(start, stop):
         plane, row = divmod(line, x.shape[1])
@@ -113,3 +104,31 @@ def _spread(
                     largest, shares = peaks[j], grads[j]
                     for k in range(len(values)):
                         sums[k] += shares[k] * np.float32(values[k] == largest[k])
+
+
+def scale_channels(
+    y: Array, gain: Array, shift: Array, shortcut: Array | None, relu: bool
+) -> Array:
+    """Set the contiguous `y` to y · gain + shift + shortcut, and then apply Relu if asked."""
+    planes = y.reshape(len(y) * len(gain), -1)
+    others = planes if shortcut is None else shortcut.reshape(planes.shape)
+    inputs, floor = map(operand, (gain, shift, others)), np.float32(0 if relu else -np.inf)
+    _scale(len(planes), pool.parts_for(y.size), planes, *inputs, shortcut is not None, floor)
+    return y
+
+
+@pool.shared
+def _scale(
+    start: int, stop: int, y: Array, gains: Array, shifts: Array, z: Array, adds: bool, floor: float
+) -> None:
+    for plane in range(start, stop):
+        row, other = y[plane], z[plane]
+        gain, shift = gains[plane % len(gains)], shifts[plane % len(gains)]
+        if adds:
+            for at in range(len(row)):
+                value = row[at] * gain + shift + other[at]
+                row[at] = floor if value < floor else value
+        else:
+            for at in range(len(row)):
+                value = row[at] * gain + shift
+                row[at] = floor if value < floor else value

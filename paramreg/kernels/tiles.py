@@ -3,14 +3,12 @@
 import itertools
 from typing import Any
 
-import numba
 from llvmlite import ir
-from numba.core import codegen
 
-from paramreg.compiled import machine
-from paramreg.compiled.machine import FLOAT, INT32, WORD, at
+from paramreg.kernels import machine
+from paramreg.kernels.machine import FLOAT, INT32, WORD, at
 
-_FEATURES = (numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+_FEATURES = machine.processor_features()
 #: Whether these tiles fit the processor. On others, BLAS knows better.
 SUIT_PROCESSOR = "+avx2" in _FEATURES and "+fma" in _FEATURES
 #: Floats in a vector, and vectors in a row of a tile: what leaves a few registers for operands.

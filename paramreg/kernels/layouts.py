@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramreg.compiled import team
-from paramreg.compiled.tiles import HEIGHT, LANES, WIDTH
 from paramreg.graph import Array
+from paramreg.kernels import pool
+from paramreg.kernels.tiles import HEIGHT, LANES, WIDTH
 
 #: The most rows of A in a part, so that they stay in the cache from panel to panel.
 _MOST_ROWS = 384
@@ -44,7 +44,7 @@ def lay_out(a: Array, b: Array, c: Array, grouped: int, row_rank: int, adds: boo
 
     panels = _panels(width, _runs(columns[1])[0])
     work = count * max(height, 2 * HEIGHT) * depth * max(width, LANES)
-    wanted = -(-min(_PARTS_PER_THREAD * team.size(), work // _LEAST_WORK + 1) // count)
+    wanted = -(-min(_PARTS_PER_THREAD * pool.size(), work // _LEAST_WORK + 1) // count)
     across = 1 if adds else min(wanted, len(panels) - 1)
     down = min(-(-wanted // (2 * across)), height // (4 * HEIGHT))  # Each cut packs B once more.
     down = max(down, -(-height // _MOST_ROWS))

@@ -1,7 +1,7 @@
 """Convolution as compiled products with a view of the windows, so that no patches are made.
 
-The arguments are the slabs of `patches`, and windows with the axes (slab, channel, *kernel,
-*output, image).
+Batches have the axes (slab, channel, *spatial, image): one slab for all images, or one for each.
+The windows of the padded input have the axes (slab, channel, *kernel, *output, image).
 """
 
 import math
@@ -9,23 +9,17 @@ import math
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops import jit
-from paramreg.ops.math.products import suits_compiled
+from paramreg.kernels.products import multiply
 
 #: With fewer weights than this for each output channel, threads could not share their gradient.
 _FEW_WEIGHTS = 256
-
-
-def suits(x: Array, w: Array, positions: int) -> bool:
-    """Whether the products are of a size for it. `positions` counts the windows of all images."""
-    return bool(x.size) and suits_compiled(w.size * positions, x, w)
 
 
 def convolve(windows: Array, w: Array, b: Array | None, y: Array, groups: int) -> None:
     """Set `y` to the convolution, plus `b`."""
     bias = None if b is None else np.ascontiguousarray(b, y.dtype).reshape(len(w))
     operands = _for_each_slab(w, len(y), groups), _grouped(windows, groups), _grouped(y, groups)
-    jit.module("products").multiply(*operands, (2, 1), row_bias=bias)
+    multiply(*operands, (2, 1), row_bias=bias)
 
 
 def weight_gradient(windows: Array, dy: Array, groups: int) -> Array:
@@ -38,26 +32,24 @@ def weight_gradient(windows: Array, dy: Array, groups: int) -> Array:
     right = windows.transpose(1, 3 + rank, 0, *range(4 + rank, windows.ndim), *range(2, 3 + rank))
     if groups * math.prod(shape[2:]) >= _FEW_WEIGHTS:
         dw = np.empty(shape, dy.dtype)
-        jit.module("products").multiply(left.swapaxes(2, 3), right.swapaxes(1, 2), dw, (1, 1))
+        multiply(left.swapaxes(2, 3), right.swapaxes(1, 2), dw, (1, 1))
     else:  # A product for each line of the output.
         dw = np.empty((groups, left.shape[2], *shape[1:]), dy.dtype)
-        jit.module("products").multiply(left.swapaxes(1, 2), right, dw, (2, 1))
+        multiply(left.swapaxes(1, 2), right, dw, (2, 1))
         dw = dw.sum(1)
     return dw.reshape(-1, *shape[2:])
 
 
-def can_scatter(windows: Array) -> bool:
-    """Whether `add_input_gradient` can write whole vectors to these windows."""
+def add_input_gradient(windows: Array, w: Array, dy: Array, groups: int) -> bool:
+    """Add the gradient for the input to its windows, if they have room for whole vectors."""
     images = windows.shape[-1]
     is_dense = windows.strides[-2] == images * windows.itemsize
-    return bool(images * (windows.shape[-2] if is_dense else 1) >= 24)
-
-
-def add_input_gradient(windows: Array, w: Array, dy: Array, groups: int) -> None:
-    """Add the gradient for the input to its windows."""
+    if images * (windows.shape[-2] if is_dense else 1) < 24:
+        return False
     weights = np.moveaxis(_for_each_slab(w, len(dy), groups), 2, -1)
     operands = weights, _grouped(dy, groups), _grouped(windows, groups)
-    jit.module("products").multiply(*operands, (2, w.ndim - 1), adds=True)
+    multiply(*operands, (2, w.ndim - 1), adds=True)
+    return True
 
 
 def _grouped(slabs: Array, groups: int) -> Array:

@@ -12,19 +12,37 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.compiled import machine, tiles
-from paramreg.compiled.layouts import Layout, lay_out
-from paramreg.compiled.programs import OPERANDS, Call, Program
-from paramreg.compiled.tiles import AHEAD, HEIGHT, LANES, PITCH, WIDTH
 from paramreg.graph import Array
+from paramreg.graph.caches import BoundedCache
+from paramreg.graph.types import FLOAT32
+from paramreg.kernels import machine, tiles
+from paramreg.kernels.layouts import Layout, lay_out
+from paramreg.kernels.programs import OPERANDS, Call, Program
+from paramreg.kernels.tiles import AHEAD, HEIGHT, LANES, PITCH, WIDTH
 
 #: The rows of B in a stretch of a panel.
 _DEPTH = 512
 #: A matrix of up to this many elements stays in the cache while panels pass.
 _CACHED = 1 << 16
-_REMEMBERED_BYTES = 1 << 26
-_programs: dict[object, Program] = {}
-_remembered_bytes = 0
+_FEW_ROWS = 16
+#: The program for each layout of operands, up to this many bytes in all.
+_programs = BoundedCache[Program](1 << 26)
+
+
+def matmul(a: Array, b: Array, bias: Array | None) -> Array:
+    """`a @ b`, plus `bias` in each row."""
+    bias = None if bias is None else np.ascontiguousarray(bias, FLOAT32).reshape(b.shape[-1])
+    if b.ndim == 2 and b.strides[0] == b.itemsize and len(a) < _FEW_ROWS and a.ndim == 2:
+        transposed = np.empty((b.shape[1], len(a)), FLOAT32)  # Spares transposing all of B.
+        multiply(b.T, a.T, transposed, row_bias=bias)
+        return np.ascontiguousarray(transposed.T)
+    if a.shape[:-2] != b.shape[:-2]:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    y = np.empty((*a.shape[:-1], b.shape[-1]), FLOAT32)
+    if y.size:
+        multiply(a, b, y, (a.ndim - 2, 1), column_bias=bias)
+    return y
 
 
 def multiply(
@@ -44,7 +62,6 @@ def multiply(
     rows, and starts again if it is shorter. With `adds`, elements of `c` may overlap if they
     agree in their group and in their first row axis.
     """
-    global _remembered_bytes
     biases = 0 if row_bias is None else row_bias.size, column_bias is None
     key = (a.shape, b.shape, c.shape, a.strides, b.strides, c.strides, ranks, biases, adds)
     program = _programs.get(key)
@@ -53,12 +70,8 @@ def multiply(
             (-1 if x is None else n, 0) for n, x in enumerate((a, b, c, row_bias, column_bias))
         ]
         program = Program([(call(lay_out(a, b, c, *ranks, adds), biases[0], adds), places)])
-        _remembered_bytes += program.nbytes
-        if _remembered_bytes > _REMEMBERED_BYTES:
-            _programs.clear()
-            _remembered_bytes = 0
-        _programs[key] = program
-    program.run((id(a), id(b), id(c), id(row_bias), id(column_bias)))
+        _programs.keep(key, program, program.nbytes)
+    program.run(np.array([id(a), id(b), id(c), id(row_bias), id(column_bias)], np.int64))
 
 
 def call(layout: Layout, row_biases: int = 0, adds: bool = False, is_packed: bool = False) -> Call:

@@ -3,24 +3,25 @@
 import numpy as np
 import pytest
 
+from paramreg import kernels
 from paramreg.graph import TensorType
-from paramreg.ops import OPERATORS, Operator, bind, jit
+from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.passes.gradients import Request, differentiate
 from tests.support.models import assert_close
 from tests.support.operators import evaluate, nodes, with_examples
 from tests.support.single import call
 
 pytest.importorskip("numba")
-if not jit.available():
+if not kernels.available():
     pytest.skip("compiled loops are off", allow_module_level=True)
-tapes, team = jit.module("tape"), jit.module("team")
+from paramreg.kernels import formulas, pool, tiles, updates
 
 
 @pytest.fixture
 def twins(monkeypatch):
     """Calls an operator compiled and then in numpy, and compares."""
-    jobs, board = [], team.board
-    monkeypatch.setattr(team, "board", lambda: jobs.append(1) or board())
+    jobs, board = [], pool.board
+    monkeypatch.setattr(pool, "board", lambda: jobs.append(1) or board())
 
     def compare(kind, *inputs, tolerance=0, **args):
         jobs.clear()
@@ -28,7 +29,7 @@ def twins(monkeypatch):
         assert jobs
         jobs.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(jit, "available", lambda: False)
+            patch.setattr(kernels, "available", lambda: False)
             expected = call(kind, *inputs, **args)
         assert not jobs
         for pair in zip(found, expected) if "outputs" in args else [(found, expected)]:
@@ -49,10 +50,10 @@ def test_max_pooling(twins, seed):
     x = whole(rng, rng.choice([1, 9]), 37, *rng.integers(30, 36, 2))
     x.flat[rng.integers(0, x.size, 30)] = [np.nan, np.inf, -np.inf] * 10
     x = x.transpose(order).copy().transpose(np.argsort(order))
-    kernels, strides = rng.integers(1, 5, (2, 2)).tolist()
-    args = {"kernels": kernels, "strides": strides, "legacy_pad": int(rng.choice([0, 0, 1, 2, 3]))}
+    sizes, strides = rng.integers(1, 5, (2, 2)).tolist()
+    args = {"kernels": sizes, "strides": strides, "legacy_pad": int(rng.choice([0, 0, 1, 2, 3]))}
     if args["legacy_pad"] in (0, 3):
-        args["pads"] = rng.integers(0, kernels * 2).tolist()
+        args["pads"] = rng.integers(0, sizes * 2).tolist()
     if seed % 2:
         x, args["order"] = np.moveaxis(x, 1, -1), "NHWC"
     y = twins("MaxPool", x, **args)
@@ -65,10 +66,16 @@ def test_the_gradient_of_global_max_pooling(twins):
     twins("MaxPoolGradient", x, y, y + 1, global_pooling=1)
 
 
+def recorded(record, *inputs):
+    def run(tape):
+        outputs = record(tape, *tape.inputs)
+        return outputs if type(outputs) is tuple else (outputs,)
+
+    return kernels.record(inputs, run)
+
+
 def replayed(record, *inputs):
-    tape = tapes.Tape(inputs)
-    outputs = record(tape, *tape.inputs)
-    return tape.finish(outputs if type(outputs) is tuple else (outputs,))(inputs)
+    return recorded(record, *inputs).run(inputs)
 
 
 def every_magnitude():
@@ -91,7 +98,7 @@ def test_activations_are_accurate_everywhere(formula, exact):
 def test_exp_is_accurate_everywhere():
     import numba
 
-    exp, x = jit.module("exponential").exp, every_magnitude()
+    exp, x = formulas.exp, every_magnitude()
     y = numba.njit(lambda x: np.array([exp(value) for value in x]))(x)
     assert_close(y, np.exp(x.astype(float)).astype("f"), 2.5e-7, 2e-45)
 
@@ -140,12 +147,11 @@ def test_bags_and_segments(twins, width):
     rng = np.random.default_rng(0)
     lengths = np.int32([0, *rng.integers(0, 9, 10_000 // width), 0])
     ids, segments = rng.integers(0, 50, (2, lengths.sum()))
-    table, rows, dy = (whole(rng, size, width) for size in (50, len(ids), len(lengths)))
+    table, rows = (whole(rng, size, width) for size in (50, len(ids)))
     weights = whole(rng, len(ids))[::-1]
     for kind in ("Sum", "Mean"):
         twins(f"SparseLengths{kind}", table, ids.astype("i"), lengths)
         twins(f"Lengths{kind}", rows, lengths)
-        twins(f"SparseLengthsIndicesInGradient{kind}Gradient", dy[::-1], lengths, ids)
     twins("SparseLengthsWeightedSum", table, weights, ids, lengths)
     twins("UnsortedSegmentSum", rows[::-1], 2 * segments, num_segments=120)
     expected = np.zeros((50, width))
@@ -180,18 +186,16 @@ def with_gradients(name):
 
 @pytest.mark.parametrize("name", sorted(set(filter(is_recorded, with_examples())) - NEVER))
 def test_record_does_what_run_does(name):
-    if name.startswith(("FC", "MatMul")) and not jit.module("tiles").SUIT_PROCESSOR:
+    if name.startswith(("FC", "MatMul")) and not tiles.SUIT_PROCESSOR:
         pytest.skip("compiled products are off")
     compared = set()
     for op, blobs in with_gradients(name):
         operator, inputs = bind(op), [blobs[blob] for blob in op.inputs]
         if not operator.records(*map(TensorType.of, inputs)):
             continue
-        try:
-            outputs = replayed(operator.record, *inputs)
-        except tapes.Unrecordable:
+        if not (replay := recorded(operator.record, *inputs)):
             continue
-        if outputs is None:
+        if (outputs := replay.run(inputs)) is None:
             assert op.type == "Gather" and inputs[1].min() < 0
             continue
         for blob, found in zip(op.outputs, outputs):
@@ -204,14 +208,9 @@ def test_record_does_what_run_does(name):
 def test_the_walks_of_two_rules_have_different_names(monkeypatch):
     """Else, if separate processes cached them, a third could link both to the first one's code."""
     names = set()
-    monkeypatch.setattr(team, "shared", lambda body, _: names.add(body.__qualname__))
-
-    def first(*_): ...
-
-    def second(*_): ...
-
-    for rule in (first, second):
-        jit.module("updates").over_rows(rule)
+    monkeypatch.setattr(pool, "shared", lambda body: names.add(body.__qualname__) or (lambda *_: 0))
+    for rule in ("momentum", "momentum_steps"):
+        updates.compiled.__wrapped__(rule)
     assert len(names) == 2
 
 

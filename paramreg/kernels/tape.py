@@ -6,29 +6,57 @@ no values. It may take any view of them, but computes only through the tape.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from paramreg.compiled import products, rows, tiles
-from paramreg.compiled.layouts import Layout, lay_out
-from paramreg.compiled.programs import Call, Program
 from paramreg.graph import Array
 from paramreg.graph.types import FLOAT32, INT32, INT64
+from paramreg.kernels import products, rows, tiles
+from paramreg.kernels.layouts import Layout, lay_out
+from paramreg.kernels.programs import Call, Program
 
 #: Threads share a kernel in parts of at least this many elements.
 _PART_SIZE, _MOST_PARTS = 1 << 12, 16
 _LINE = 64
 
 
-class Unrecordable(Exception):
+class _Unrecordable(Exception):
     """The tape has no kernel for these arrays."""
 
 
 def require(condition: object) -> None:
     """Give up the recording unless `condition` holds."""
     if not condition:
-        raise Unrecordable
+        raise _Unrecordable
+
+
+def record(inputs: Sequence[Any], run: Callable[["Tape"], Sequence[Array]]) -> "Replay | None":
+    """What `run` does on a tape, if the tape can do all of it."""
+    try:
+        tape = Tape(inputs)
+        return tape.finish(run(tape))
+    except (_Unrecordable, MemoryError):  # A mapped table may be too large for a stand-in.
+        return None
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A finished recording. Its arrays are the inputs, the constants, and new ones of `shapes`."""
+
+    program: Program
+    constants: list[Array]
+    shapes: list[tuple[int, ...]]
+    #: The place of each output among the arrays.
+    outputs: list[int]
+
+    def run(self, inputs: Sequence[Any]) -> tuple[Any, ...] | None:
+        """The outputs for inputs like the recorded ones, or None if a kernel refuses them."""
+        fresh = [np.empty(shape, FLOAT32) for shape in self.shapes]
+        arrays = [*map(np.asarray, inputs), *self.constants, *fresh]
+        is_done = self.program.run(np.fromiter(map(id, arrays), INT64, len(arrays)))
+        return tuple(map(arrays.__getitem__, self.outputs)) if is_done else None
 
 
 class Tape:
@@ -42,8 +70,8 @@ class Tape:
         self._calls: list[tuple[Call, list[tuple[int, int]]]] = []
         self._given = inputs
         self._constants: dict[int, Array] = {}
-        self._fixed: dict[int, bytes] = {}
         self._products: dict[object, tuple[Layout, Array | None]] = {}
+        self._shared_calls: dict[object, Call] = {}
         self.inputs = [self._stand_in(x) for x in inputs]
 
     def _stand_in(self, x: Any) -> Array:
@@ -52,7 +80,7 @@ class Tape:
         span = sum((size - 1) * step for size, step in zip(x.shape, x.strides)) // x.itemsize + 1
         return np.ndarray(x.shape, x.dtype, self.new((span,), x.dtype), strides=x.strides)
 
-    def new(self, shape: Sequence[int], dtype: Any = FLOAT32) -> Array:
+    def new(self, shape: Sequence[Any], dtype: Any = FLOAT32) -> Array:
         """A stand-in for an array that a kernel is yet to fill. Its pages are never touched."""
         buffer = np.empty(shape, dtype)
         require(buffer.size)
@@ -72,7 +100,6 @@ class Tape:
             return x
         number, _ = self._place(x)
         require(number < len(self.inputs) and x is self.inputs[number])
-        self._fixed[number] = self._given[number].tobytes()
         return np.asarray(self._given[number])
 
     def apply(
@@ -83,7 +110,7 @@ class Tape:
         require(b is None or b.shape == a.shape)
         matrices = [_matrix(x) for x in (y, a, a if b is None else b)]
         details = matrices[0].shape[1], *[x.strides[0] for x in matrices], float(number)
-        self._add(rows.elementwise(formula), matrices[0].shape, details, matrices)
+        self._add(rows.elementwise(formula)(), matrices[0].shape, details, matrices)
         return y
 
     def copy(self, x: Array, out: Array | None = None) -> Array:
@@ -100,7 +127,9 @@ class Tape:
             a, b, c, row_bias, column_bias = b.T, a.T, y.reshape(-1, 1), bias, None
         key = (a.shape, a.strides, b.shape, b.strides, self._place(b))
         layout, room = self._products.get(key) or (lay_out(a, b, c, 0, 1, False), None)
-        call = products.call(layout, 0 if row_bias is None else y.size, is_packed=room is not None)
+        variant = 0 if row_bias is None else y.size, False, room is not None
+        call = self._shared_calls.get((key, variant)) or products.call(layout, *variant)
+        self._shared_calls[key, variant] = call
         if key in self._products and room is None and (size := products.room_for_panels(layout)):
             room = self.new((size,))  # A shared weight is packed for good on its second use.
         self._products[key] = layout, room
@@ -160,56 +189,47 @@ class Tape:
         number = self._numbers[id(owner)]
         return number, 0 if owner is x else x.ctypes.data - self._buffers[number].ctypes.data
 
-    def finish(self, outputs: Sequence[Array]) -> Callable[[Sequence[Any]], Any]:
-        """A function from inputs like the recorded ones to `outputs`, or to None if it refuses."""
-        # The arrays of a replay are the inputs, the constants, the other outputs, and the arena.
+    def finish(self, outputs: Sequence[Array]) -> Replay:
+        """The recording of how `outputs` follow from the inputs. Its last array is the arena."""
         constants = [x for x in outputs if id(x) in self._constants]
         numbers = {id(x): n for n, x in enumerate([*self.inputs, *constants])}
         count = len(self.inputs) + len(constants)
-        homes = {n: (n, 0) for n in range(len(self.inputs))}
+        slots = {n: (n, 0) for n in range(len(self.inputs))}
         shapes: list[tuple[int, ...]] = []
         for x in outputs:
             if id(x) not in numbers:
                 number, _ = self._place(x)
                 is_whole = x.flags.c_contiguous and x.size == self._buffers[number].size
-                if number in homes or not is_whole:
+                if number in slots or not is_whole:
                     number, _ = self._place(self.copy(x))
-                numbers[id(x)], homes[number] = count + len(shapes), (count + len(shapes), 0)
+                numbers[id(x)], slots[number] = count + len(shapes), (count + len(shapes), 0)
                 shapes.append(x.shape)
-        shapes.append((self._lodge(homes, count + len(shapes)) // 4,))
-        homes[-1] = (-1, 0)
+        shapes.append((self._allocate(slots, count + len(shapes)) // 4,))
+        slots[-1] = (-1, 0)
         program = Program(
             [
-                (call, [(homes[number][0], homes[number][1] + offset) for number, offset in places])
+                (call, [(slots[number][0], slots[number][1] + offset) for number, offset in places])
                 for call, places in self._calls
             ]
         )
-        chosen, fixed = [numbers[id(x)] for x in outputs], list(self._fixed.items())
+        program.compile()
+        return Replay(program, constants, shapes, [numbers[id(x)] for x in outputs])
 
-        def replay(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
-            if any(inputs[number].tobytes() != data for number, data in fixed):
-                return None
-            arrays = [*map(np.asarray, inputs), *constants, *[np.empty(s, FLOAT32) for s in shapes]]
-            is_done = program.run(np.fromiter(map(id, arrays), INT64, len(arrays)))
-            return tuple(map(arrays.__getitem__, chosen)) if is_done else None
-
-        return replay
-
-    def _lodge(self, homes: dict[int, tuple[int, int]], arena: int) -> int:
+    def _allocate(self, slots: dict[int, tuple[int, int]], arena: int) -> int:
         """Give every other buffer a place in the arena, while it is in use. Return its size."""
         uses = [{number for number, _ in places} - {-1} for _, places in self._calls]
         last = {number: step for step, numbers in enumerate(uses) for number in numbers}
         vacant, size = defaultdict[int, list[int]](list), 0
         for step, numbers in enumerate(uses):
-            for number in numbers - homes.keys():
+            for number in numbers - slots.keys():
                 room = self._buffers[number].nbytes
                 if not vacant[room]:
                     vacant[room].append(size)
                     size += -(-room // _LINE) * _LINE
-                homes[number] = (arena, vacant[room].pop())
+                slots[number] = (arena, vacant[room].pop())
             for number in numbers:
-                if last[number] == step and homes[number][0] == arena:
-                    vacant[self._buffers[number].nbytes].append(homes[number][1])
+                if last[number] == step and slots[number][0] == arena:
+                    vacant[self._buffers[number].nbytes].append(slots[number][1])
         return size
 
 

@@ -13,7 +13,6 @@ pytest.importorskip("numba")
 PRELUDE = """
 import hashlib, os, threading, time
 import numpy as np
-from paramreg.compiled import team
 from tests.support.single import call
 
 rng = np.random.default_rng(0)
@@ -29,13 +28,13 @@ def work():
         call("UnsortedSegmentSum", grad, ids),
         *call("SparseAdagrad", table, table, ids, grad, x[0, :1], outputs=2),
     ]
-    from paramreg.compiled.tiles import SUIT_PROCESSOR
+    from paramreg.kernels.tiles import SUIT_PROCESSOR
     if SUIT_PROCESSOR:  # BLAS promises nothing.
         results.append(call("FC", x, w, w[:, 0]))
         results += call("ConvGradient", images, kernels, images, kernel=3, pad=1, outputs=3)
     return hashlib.sha256(b"".join(y.tobytes() for y in results)).hexdigest()
 
-def helpers():
+def workers():
     return sum(thread.name == "paramreg" for thread in threading.enumerate())
 
 first = work()
@@ -61,16 +60,16 @@ def printed(script, threads):
     return result.stdout.split()
 
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="there are no helpers")
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="there are no workers")
 
 
 def test_the_number_of_threads_changes_no_bit():
-    script = "time.sleep(0.05); print(helpers(), *{first, *[work() for _ in range(5)]})"
+    script = "time.sleep(0.05); print(workers(), *{first, *[work() for _ in range(5)]})"
     results = [printed(script, threads) for threads in (1, 2, 5)]
-    assert results == [[helpers, results[0][1]] for helpers in ("0", "1", "4")]
+    assert results == [[workers, results[0][1]] for workers in ("0", "1", "4")]
 
 
-def test_python_threads_use_the_team_at_once_and_amid_forks():
+def test_python_threads_use_the_pool_at_once_and_amid_forks():
     script = """
         found = []
         def repeat():
@@ -88,20 +87,20 @@ def test_python_threads_use_the_team_at_once_and_amid_forks():
     assert printed(script, 3) == ["45"]
 
 
-def test_a_forked_process_and_its_parent_each_get_a_team():
+def test_a_forked_process_and_its_parent_each_get_a_pool():
     script = """
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0
-        print(work() == first, helpers())
+        print(work() == first, workers())
     """
     assert printed(script, 3) == ["True", "2"] * 2
 
 
-def test_idle_helpers_sleep():
+def test_idle_workers_sleep():
     script = """
         time.sleep(0.3)
         start = time.process_time()
         time.sleep(0.2)
-        print(helpers(), time.process_time() - start < 0.05, work() == first)
+        print(workers(), time.process_time() - start < 0.05, work() == first)
     """
     assert printed(script, 2) == ["1", "True", "True"]

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="tiles ar
 AVX2 = "+avx,+avx2,+fma"
 PRINT_ASSEMBLY = """
 import numba
-from paramreg.compiled import tiles
+from paramreg.kernels import tiles
 
 names = ", ".join(f"x{n}" for n in range(16))
 tile = numba.njit(eval(f"lambda {names}: tiles.multiply({names})"), no_cpython_wrapper=True)

@@ -1,12 +1,12 @@
 """Lists of kernel calls that run without Python between them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from paramreg.compiled import machine, team
 from paramreg.graph import Array
+from paramreg.kernels import machine, pool
 
 #: A kernel gets the address of some words: those of its operands, of its details, and one that
 #: it sets to refuse its input.
@@ -28,7 +28,8 @@ class Program:
     """Calls, each with a place per operand: the number of an array or -1, and an offset in it."""
 
     def __init__(self, calls: Sequence[tuple[Call, Sequence[tuple[int, int]]]]) -> None:
-        self._details = [call.details for call, _ in calls]  # The table has only their addresses.
+        # The table has only their addresses.
+        self._details = {id(call.details): call.details for call, _ in calls}
         self._table = np.full((len(calls), _HEAD + 2 * OPERANDS), -1, np.int64)
         for row, (call, places) in zip(self._table, calls):
             words = [*call[:3], call.details.ctypes.data, *(n for place in places for n in place)]
@@ -37,18 +38,22 @@ class Program:
     @property
     def nbytes(self) -> int:
         """The memory that it takes."""
-        return self._table.nbytes + sum(details.nbytes for details in self._details)
+        return self._table.nbytes + sum(details.nbytes for details in self._details.values())
 
-    def run(self, ids: tuple[int, ...] | Array) -> bool:
+    def compile(self) -> None:
+        """Compile now what `run` needs."""
+        _run(pool.board(), self._table[:0], np.zeros(0, np.int64))
+
+    def run(self, ids: Array) -> bool:
         """Run on the arrays of these `id`s. False if a kernel refused."""
-        return bool(_run(team.board(), self._table, ids))
+        return bool(_run(pool.board(), self._table, ids))
 
 
 _words_space = machine.scratch(8 * (REFUSED + 1))
 
 
 @machine.cached
-def _run(board: int, table: Array, ids: Any) -> bool:
+def _run(board: int, table: Array, ids: Array) -> bool:
     space = _words_space()
     words = machine.words(space, REFUSED + 1)
     words[REFUSED] = 0
@@ -57,7 +62,7 @@ def _run(board: int, table: Array, ids: Any) -> bool:
         for operand in range(OPERANDS):
             array, offset = row[_HEAD + 2 * operand], row[_HEAD + 2 * operand + 1]
             words[operand] = machine.data(ids[array]) + offset if array >= 0 else 0
-        team.lead(board, row[0], space, row[1], row[2])
+        pool.run_parts(board, row[0], space, row[1], row[2])
         if words[REFUSED]:
             return False
     return True
