@@ -17,8 +17,8 @@ def require_minidb(db_type: str) -> None:
     """Refuse Caffe2's other kinds of database."""
     if db_type.lower() != "minidb":
         raise ParamregError(
-            f"The database type {db_type!r} is out of scope: paramreg reads and writes only "
-            "'minidb'."
+            f"The database type {db_type!r} is out of scope here. Use 'minidb'; CreateDB also "
+            "reads examples from an 'lmdb'."
         )
 
 

@@ -1,3 +1,4 @@
+import lmdb
 import numpy as np
 import pytest
 from google.protobuf import text_format
@@ -38,6 +39,15 @@ def write_examples(path, examples):
         protos = [utils.NumpyArrayToCaffe2Tensor(np.asarray(field)) for field in fields]
         transaction.put(f"{number:04}", caffe2_pb2.TensorProtos(protos=protos).SerializeToString())
     return str(path)
+
+
+def as_lmdb(path):
+    cursor = core.C.create_db("minidb", path, core.C.Mode.read).new_cursor()
+    with lmdb.open(f"{path}-lmdb") as database, database.begin(write=True) as transaction:
+        while cursor.valid():
+            transaction.put(cursor.key(), cursor.value())
+            cursor.next()
+    return f"{path}-lmdb"
 
 
 def test_every_kind_of_blob_crosses_to_caffe2_and_back(tmp_path, caffe2):
@@ -121,14 +131,17 @@ def test_checkpoints_hold_the_values_of_their_step(tmp_path):
 
 @pytest.mark.parametrize("shard", [{}, {"num_shards": 2, "shard_id": 1}])
 @pytest.mark.parametrize("batch_size", [0, 2])
-def test_batches_match_caffe2(tmp_path, caffe2, shard, batch_size):
-    def batches(path, shard, batch_size, prefix=""):
+@pytest.mark.parametrize("db_type", ["minidb", "lmdb"])
+def test_batches_match_caffe2(tmp_path, caffe2, shard, batch_size, db_type):
+    """The peer is built without LMDB, so it reads the same records from a minidb."""
+
+    def batches(path, shard, batch_size, prefix="", db_type="minidb"):
         import importlib
 
         core = importlib.import_module(prefix + "caffe2.python.core")
         workspace = importlib.import_module(prefix + "caffe2.python.workspace")
         workspace.ResetWorkspace()
-        create = core.CreateOperator("CreateDB", [], "reader", db=path, db_type="minidb", **shard)
+        create = core.CreateOperator("CreateDB", [], "reader", db=path, db_type=db_type, **shard)
         workspace.RunOperatorOnce(create)
         net = core.Net("net")
         net.TensorProtosDBInput("reader", ["x", "label"], batch_size=batch_size)
@@ -137,9 +150,31 @@ def test_batches_match_caffe2(tmp_path, caffe2, shard, batch_size):
 
     path = write_examples(tmp_path / "d", [(np.full((2, 3), i, "f"), -i) for i in range(5)])
     expected = caffe2(batches, path, shard, batch_size)
-    for ours, theirs in zip(batches(path, shard, batch_size, "paramreg."), expected):
+    path = as_lmdb(path) if db_type == "lmdb" else path
+    for ours, theirs in zip(batches(path, shard, batch_size, "paramreg.", db_type), expected):
         for got, wanted in zip(ours, theirs):
             np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_an_lmdb_serves_several_readers_and_the_program(tmp_path):
+    path = as_lmdb(write_examples(tmp_path / "d", [[7], [8]]))
+    for reader in ("first", "second"):
+        run("CreateDB", [], reader, db=path, db_type="lmdb")
+    with lmdb.open(path) as database:
+        assert database.stat()["entries"] == 2
+    run("Save", "second", [], **DB)
+    run("Load", [], "second", **DB)
+    for reader in ("first", "second"):
+        run("TensorProtosDBInput", reader, "x", batch_size=3)
+        assert workspace.FetchBlob("x").tolist() == [7, 8, 7]
+
+
+@pytest.mark.parametrize(("name", "message"), [("absent", "No such file"), ("d", "as an LMDB")])
+def test_what_is_no_lmdb_is_refused(tmp_path, name, message):
+    write_examples(tmp_path / "d", [[7]])
+    with pytest.raises(RuntimeError, match=message):
+        run("CreateDB", [], "reader", db=str(tmp_path / name), db_type="lmdb")
+    assert [path.name for path in tmp_path.iterdir()] == ["d"]
 
 
 def test_an_odd_example_is_named(tmp_path):
@@ -169,7 +204,9 @@ def test_modes_and_cursors(tmp_path):
 
 def test_other_databases_are_out_of_scope():
     with pytest.raises(ParamregError, match="'lmdb' is out of scope"):
-        run("CreateDB", [], "reader", db="d", db_type="lmdb")
+        run("Load", [], "w", db="d", db_type="lmdb")
+    with pytest.raises(ParamregError, match="'leveldb' is out of scope"):
+        run("CreateDB", [], "reader", db="d")
     with pytest.raises(ParamregError, match="'leveldb' is out of scope"):
         core.C.create_db("leveldb", "d", core.C.Mode.write)
 
@@ -245,7 +282,7 @@ def test_the_tutorials_lenet_trains_on_digits(tmp_path, shared):
     )
     init.device_option.random_seed = 1
     for arg in init.op[0].arg:
-        arg.s = {"db": path, "db_type": "minidb"}[arg.name].encode()
+        arg.s = {"db": as_lmdb(path), "db_type": "lmdb"}[arg.name].encode()
     workspace.RunNetOnce(init)
     workspace.CreateNet(train)
     workspace.RunNet(train.name, 60)

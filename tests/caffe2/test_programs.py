@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -93,3 +94,26 @@ def test_the_unit_tests_of_caffe2_pass(run, shared):
     result = run(str(shared / "peers" / "caffe2_suite.py"))
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
     assert "66 passed" in result.stdout
+
+
+def test_the_resnet_trainer_of_caffe2_trains_and_resumes(run, caffe2, tmp_path, monkeypatch):
+    """The trainer and its model are read from the peer."""
+    monkeypatch.setenv("PARAMREG_FAST", "0")
+    [folder] = Path(caffe2.python).parents[1].glob("lib/python3.9/site-packages/caffe2/python")
+    source = f"""
+        import runpy
+        import caffe2.python.models.resnet as resnet
+        vars(resnet).update(runpy.run_path("{folder}/models/resnet.py"))
+        runpy.run_path("{folder}/examples/resnet50_trainer.py", run_name="__main__")
+    """
+    options = (
+        "--train_data null --use_cpu --num_gpus 2 --batch_size 4 --epoch_size 4 --num_layers 50 "
+        f"--resnext_width_per_group 2 --num_labels 3 --file_store_path {tmp_path} "
+        "--save_model_name saved"
+    ).split()
+    for more in (["--num_epochs=1"], ["--num_epochs=2", "--load_model_path=saved_1.mdl"]):
+        result = run("program.py", *options, *more, source=source)
+        assert result.returncode == 0, result.stderr[-3000:]
+    assert (tmp_path / "saved_2.mdl").exists()
+    logs = [line for path in tmp_path.glob("*.log") for line in path.read_text().splitlines()]
+    assert sum(line.startswith("time_spent,") for line in logs) == 2

@@ -13,13 +13,13 @@ _MODULES = {
     "control flow": "control control_ops_grad control_ops_util",
     "layers": "layer_model_helper layer_model_instantiator layer_parameter_sharing layers",
     "schema": "db_file_reader record_queue schema text_file_reader",
-    "training on several devices": "data_parallel_model data_workers parallel_workers",
+    "threads that feed data": "data_workers parallel_workers",
     "the normalizers of layers": "normalizer normalizer_context",
     "the regularizers of layers": "regularizer_context",
     "Caffe2's model zoo and ready-made networks": "attention crf hsm_util models",
     "Caffe2's own tools": (
-        "caffe_translator device_checker experiment_util functional gradient_checker net_printer "
-        "onnx timeout_guard transformations"
+        "caffe_translator device_checker functional gradient_checker net_printer "
+        "onnx transformations"
     ),
 }
 _AREAS = {module: area for area, modules in _MODULES.items() for module in modules.split()}

@@ -102,6 +102,13 @@ class Body:
         self._ops.extend(ops)
         self._defined = None
 
+    def replace_ops(self, ops: Sequence[Op]) -> None:
+        """Put other operators in the place of all, declaring no inputs."""
+        if self.proto is not None:
+            del self.proto.op[:]
+        self._ops, self._graph, self._serialized = [], replace(self._graph, ops=()), None
+        self.extend(ops)
+
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """Take back what the block appended, if it fails."""

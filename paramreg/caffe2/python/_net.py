@@ -140,6 +140,10 @@ class Net:
 
     _ExtendOps = extend_ops
 
+    def replace_ops(self, new_ops: Iterable[Op]) -> None:
+        """Put other operators in the place of all."""
+        self._body.replace_ops(list(new_ops))
+
     def insert_op_at_idx(self, op: Any, op_idx: int) -> None:
         """Insert an `OperatorDef`, and declare its blobs as external."""
         self._body.insert(op_idx, convert.op_from_proto(op))

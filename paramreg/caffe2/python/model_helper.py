@@ -8,7 +8,6 @@ from paramreg.caffe2.errors import (
     Caffe2AssertionError,
     Caffe2RuntimeError,
     Caffe2TypeError,
-    out_of_scope,
     require,
 )
 from paramreg.caffe2.python import core, scope
@@ -72,6 +71,7 @@ class ModelHelper:
         self._own_info: dict[str, ParameterInfo] = {}
         self.weights: list[Any] = []
         self.biases: list[Any] = []
+        self._devices: list[int] = []
         self.gradient_ops_added = False
         self.init_params = init_params
         self.allow_not_known_ops = allow_not_known_ops
@@ -243,8 +243,9 @@ class ModelHelper:
         self.net.RunAllOnGPU(*args, **kwargs)
 
     def GetDevices(self) -> list[int]:
-        """The devices of a data-parallel model, which this layer does not build."""
-        raise out_of_scope("GetDevices", "data_parallel_model")
+        """The devices that `data_parallel_model` gave this model."""
+        require(self._devices, f"The model {self.name!r} has no devices: call Parallelize first.")
+        return self._devices
 
     def CreateDB(self, blob_out: Any, db: str, db_type: str, **kwargs: Any) -> Any:
         """Open a database in the init net."""

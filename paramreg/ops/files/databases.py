@@ -108,7 +108,7 @@ def _stored(name: str, blob: Any) -> minidb.Blob:
     if isinstance(blob, Mutex):
         return _MUTEX
     if isinstance(blob, Reader):
-        saved = _DBReaderProto(name=name, source=blob.path, db_type="minidb")
+        saved = _DBReaderProto(name=name, source=blob.path, db_type=blob.db_type)
         return minidb.Opaque(_READER_TYPE, saved.SerializeToString())
     if isinstance(blob, bytes | minidb.Opaque):
         return blob
@@ -123,8 +123,7 @@ def _restored(blob: minidb.Blob) -> Any:
     if blob.type == _READER_TYPE:
         with files.reading("A saved reader"):
             saved = _DBReaderProto.FromString(blob.content)
-        require_minidb(saved.db_type)
-        return Reader(saved.source)
+        return Reader(saved.source, saved.db_type)
     return Mutex() if blob == _MUTEX else blob
 
 
@@ -152,7 +151,9 @@ class Load(_FileOperator):
             require(alone, "takes source_blob_names without strip_prefix and load_all")
 
     def run(self, context: Context, *readers: Any) -> tuple[Any, ...]:
-        paths = [as_reader(reader).path for reader in readers]
+        for reader in readers:
+            require_minidb(as_reader(reader).db_type)
+        paths = [reader.path for reader in readers]
         paths = paths or [self.locate(context, db) for db in self.dbs or [self.db]]
         found = self._index(paths)
         outputs, live = context.op.outputs, context.environment.blobs
