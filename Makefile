@@ -4,16 +4,19 @@ BIN := $(VENV)/bin
 DESCRIPTORS := paramreg/proto/descriptors.binpb
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos $(sort $(wildcard protos/*.proto protos/*/*/*.proto))
 
-.PHONY: demo test lint peers protos docs bench clean
+.PHONY: demo torch test lint peers protos docs bench clean
 
 # Its products are too small to gain from threads, which stall on a busy machine.
 demo: $(VENV)/has-examples
 	OMP_NUM_THREADS=1 $(BIN)/python examples/siamese.py
 
+# PyTorch is large, so the tests leave out what needs it until this has installed it.
+torch: $(VENV)/has-test-torch
+
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
 
-lint: $(VENV)/has-test $(VENV)/has-lint
+lint: $(VENV)/has-test $(VENV)/has-test-torch $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -30,7 +33,7 @@ protos: $(VENV)/has-lint
 docs: $(VENV)/has-test
 	$(BIN)/python docs/generate_operators.py docs/operators.md
 
-bench: $(VENV)/has-test
+bench: $(VENV)/has-test $(VENV)/has-test-torch
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 PEERS = Path(os.environ.get("PARAMREG_PEERS", Path.home() / ".cache" / "paramreg-peers"))
 NATIVE = [sys.executable, "-m", "benchmarks.with_native"]
 PORTED = [sys.executable, "-m", "paramreg.caffe2", "-m", "benchmarks.with_caffe2"]
+MODULE = [sys.executable, "-m", "benchmarks.with_module"]
 CAFFE2 = [PEERS / "caffe2/bin/python", "-m", "benchmarks.with_caffe2"]
 TORCH = [PEERS / "torch/bin/python", "-m", "benchmarks.with_torch"]
 
@@ -73,6 +74,13 @@ class Bench:
         ]
         return [name, *(shown(name, r[0]) if r else "" for r in results[:2]), "; ".join(cells)]
 
+    def as_module(self, name):
+        ours, peer = self.best([*MODULE, name], [*TORCH, name])
+        cell = "PyTorch is not installed"
+        if peer:
+            cell = f"PyTorch {shown(name, peer[0])}: {ratio(peer[0] / ours[0])}"
+        return [f"{name}, through to_module", shown(name, ours[0]), "", cell]
+
     def scaled(self, name):
         # Only a short run can fall wholly into a quiet moment, so the least times do not compare.
         commands = [[*api, name, scale] for api in (NATIVE, PORTED) for scale in ("1", "10")]
@@ -101,7 +109,7 @@ def shown(name, figure):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of: {' '.join(WORKLOADS)} scaling import")
+    parser.add_argument("names", nargs="*", help=f"of: {' '.join(WORKLOADS)} module scaling import")
     parser.add_argument("--threads", type=int, default=min(4, os.cpu_count()))
     parser.add_argument(
         "--rounds", type=int, default=3, help="processes per figure; scaling takes thrice as many"
@@ -109,6 +117,7 @@ def main():
     options = parser.parse_args()
     bench = Bench(options.threads, options.rounds)
     rows = {name: [(bench.compared, name)] for name in WORKLOADS}
+    rows["module"] = [(bench.as_module, n) for n in ("train_siamese", "train_rnn", "resnet50")]
     rows |= {"scaling": [(bench.scaled, n) for n in GRAPHS], "import": [(bench.imported, "import")]}
     for name in set(options.names) - rows.keys():
         parser.error(f"there is no workload {name!r}")

@@ -102,7 +102,7 @@ def compare(model, first, second):
     model.net.SoftmaxWithLoss([scores, model.input("label", (None,), "int32")], ["p", "loss"])
 
 
-def train_siamese():
+def siamese():
     model, towers = pr.ModelHelper("siamese"), []
     with pr.ParameterSharing({"right": "left"}):
         for side in ("left", "right"):
@@ -114,7 +114,11 @@ def train_siamese():
                 x = model.net.Relu(layers.fc(model, x, "hidden", 500))
                 towers.append(layers.fc(model, x, "embed", 32))
     compare(model, *towers)
-    return train(model, optim.SGD(0.001, momentum=0.9), measure.siamese_batch())
+    return model
+
+
+def train_siamese():
+    return train(siamese(), optim.SGD(0.001, momentum=0.9), measure.siamese_batch())
 
 
 def train_rnn():

@@ -137,7 +137,11 @@ def convert(
     source: Source,
     output: Annotated[
         Path,
-        Option("--output", "-o", help="An .onnx, .safetensors, .npz or .minidb file, or a folder."),
+        Option(
+            "--output",
+            "-o",
+            help="A folder, or .onnx, .pt2, .safetensors, .npz or .minidb.",
+        ),
     ],
     predict: Predict = None,
     to: Annotated[
@@ -152,7 +156,8 @@ def convert(
 ) -> None:
     """Write a model or a checkpoint, with its values, in another format."""
     to, given = to or conversion.format_of(output), parse_shapes(shapes)
-    at_load = None if is_yaml(source) and to is conversion.Format.ONNX else given
+    narrows = is_yaml(source) and to in (conversion.Format.ONNX, conversion.Format.PT2)
+    at_load = None if narrows else given
     opened = Opener(allow_files, no_verify, max_memory).either(source, predict, at_load)
     with terminal.working(f"Writing {output}"):
         if isinstance(opened, Loaded):

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from paramreg import export_onnx, save_nets
@@ -17,6 +18,7 @@ class Format(str, enum.Enum):
     """What `--to` takes."""
 
     ONNX = "onnx"
+    PT2 = "pt2"
     SAFETENSORS = "safetensors"
     NPZ = "npz"
     MINIDB = "minidb"
@@ -24,7 +26,7 @@ class Format(str, enum.Enum):
     TEXT = "text"
 
 
-_FILES = (Format.ONNX, Format.SAFETENSORS, Format.NPZ, Format.MINIDB)
+_FILES = (Format.ONNX, Format.PT2, Format.SAFETENSORS, Format.NPZ, Format.MINIDB)
 
 
 def format_of(path: Path) -> Format:
@@ -34,8 +36,8 @@ def format_of(path: Path) -> Format:
         return Format(suffix)
     if suffix and not path.is_dir():
         raise ParamregError(
-            f"Cannot tell a format from {path}. Use .onnx, .safetensors, .npz or .minidb. Nets are "
-            "two files, so for them give a folder, with '--to nets' or '--to text'."
+            f"Cannot tell a format from {path}. Use .onnx, .pt2, .safetensors, .npz or .minidb. "
+            "Nets are two files, so for them give a folder, with '--to nets' or '--to text'."
         )
     return Format.NETS
 
@@ -49,6 +51,12 @@ def write_model(
         return save_nets(path, model, ws, outputs=outputs, text=to is Format.TEXT)
     if to is Format.ONNX:
         export_onnx(path, model, ws, outputs=outputs, input_shapes=shapes)
+    elif to is Format.PT2:
+        if find_spec("torch") is None:
+            raise ParamregError("Writing a .pt2 file needs PyTorch: pip install torch")
+        from paramreg.torch.exporting import export_program
+
+        export_program(path, model, ws, outputs=outputs, input_shapes=shapes)
     elif to is Format.MINIDB:
         save_predictor(path, model, ws, outputs=outputs)
     else:

@@ -84,7 +84,7 @@ class Opener(NamedTuple):
             if shapes:
                 raise ParamregError(
                     f"{path} declares the shapes of its inputs, so --input applies only when "
-                    "converting it to ONNX."
+                    "converting it to .onnx or .pt2."
                 )
             model, reuses = build_file(path, Limits(MAX_OPERATORS, MAX_DEPTH))
         ws = Workspace(model, allow_files=self.allow_files, max_memory=self.max_memory)
@@ -110,8 +110,11 @@ def _holds_nets(path: Path) -> bool:
     suffix = path.suffix.lower()
     if is_yaml(path):
         return False
-    if suffix == ".onnx":
-        raise FormatError(f"paramreg writes ONNX but does not read it. Give the source of {path}.")
+    if suffix in (".onnx", ".pt2"):
+        kind = "ONNX" if suffix == ".onnx" else "PT2"
+        raise FormatError(
+            f"paramreg writes {kind} but does not read it. Give the source of {path}."
+        )
     with files.mapped(path) as data:
         is_init = "init" in path.name and suffix not in _CHECKPOINT_SUFFIXES
         return suffix in _NET_SUFFIXES or is_init or predictor.is_predictor(data)

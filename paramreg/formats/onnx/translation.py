@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paramreg.errors import ShapeError
+from paramreg.formats.inputs import input_types
 from paramreg.formats.onnx.builder import Builder, Node, needed
-from paramreg.formats.onnx.inputs import input_types
 from paramreg.formats.onnx.translators import TRANSLATORS
 from paramreg.formats.onnx.translators.table import translate_ops
 from paramreg.formats.translation import require_translators

@@ -50,7 +50,7 @@ def resolve_shape(old: Shape, wish: Any) -> Any:
     if 0 in old and 0 in wish and -1 not in wish and all(old[axis] for axis in copied):
         return wish  # Only literal zeros can hold an empty tensor here.
     have = [dim for axis, dim in enumerate(old) if axis not in copied]
-    asked = math.prod(dim for axis, dim in enumerate(wish) if axis not in copied and dim != -1)
+    asked = math.prod([dim for axis, dim in enumerate(wish) if axis not in copied and dim != -1])
     size, rest = count(have), None
     if -1 in wish:
         fits = asked > 0 and (size is None or size % asked == 0)

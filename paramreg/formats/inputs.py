@@ -1,4 +1,4 @@
-"""The types of a net's inputs. ONNX needs a rank and a dtype, which Caffe2's files do not hold.
+"""The types of a net's inputs. Exports need a rank and a dtype, which Caffe2's files lack.
 
 Each unknown input starts from what its first uses suggest. While some shape rule objects, the
 inputs that lead to it are tried with other ranks and dtypes.
