@@ -36,5 +36,5 @@ def require(condition: object, message: str) -> None:
 
 
 def out_of_scope(what: str, area: str) -> OutOfScopeError:
-    """The error for using `what`, which belongs to `area`, such as 'control flow'."""
+    """The error for using `what`, which belongs to `area`, such as 'schema'."""
     return OutOfScopeError(f"{what} is out of scope: paramreg.caffe2 leaves out {area}.")

@@ -1,19 +1,11 @@
 """What translating a net needs, whether to ONNX or to PyTorch."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from paramreg.errors import ParamregError, listing
-from paramreg.graph import Graph, Op, Versions
-
-
-def with_nested(ops: Sequence[Op]) -> Iterator[Op]:
-    """Each operator, followed by those of the nets that it runs."""
-    for op in ops:
-        yield op
-        for name, net in op.args.items():
-            if isinstance(net, Graph) and name != "backward_step_net":
-                yield from with_nested(net.ops)
+from paramreg.graph import Op, Versions
+from paramreg.ops.control.subnets import with_nested
 
 
 def require_translators(ops: Sequence[Op], translated: Container[str], target: str) -> None:

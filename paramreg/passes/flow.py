@@ -8,6 +8,7 @@ from paramreg.graph import Op, TensorType, Versions
 from paramreg.graph.streams import STREAM_ARGUMENT
 from paramreg.graph.types import count
 from paramreg.ops import OPERATORS, Operator
+from paramreg.ops.control.subnets import has_effects
 from paramreg.passes.shapes import infer_op
 
 
@@ -82,7 +83,7 @@ class Flow:
         """Drop the nodes and inputs that nothing needs."""
         needed, kept = self.roots(), []
         for node in reversed(self.nodes):
-            if node.definition.has_effects or not needed.isdisjoint(node.writes):
+            if not needed.isdisjoint(node.writes) or has_effects(node.op):
                 needed.update(node.reads)
                 kept.append(node)
         self.nodes = kept[::-1]

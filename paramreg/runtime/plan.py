@@ -13,6 +13,7 @@ from paramreg.graph.types import read_only
 from paramreg.ops import OPERATORS, bind
 from paramreg.ops.base import in_operator
 from paramreg.ops.context import Context, Environment, Halt
+from paramreg.ops.control.subnets import with_nested
 from paramreg.passes import memory
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.rewrites import REWRITES
@@ -36,7 +37,7 @@ class _Step(NamedTuple):
 
 def require_known_operators(ops: Iterable[Op]) -> None:
     """Name every missing operator at once."""
-    unknown = list(dict.fromkeys(op.type for op in ops if op.type not in OPERATORS))
+    unknown = list(dict.fromkeys(op.type for op in with_nested(ops) if op.type not in OPERATORS))
     if unknown:
         hint = did_you_mean(unknown[0], OPERATORS) if len(unknown) == 1 else ""
         raise UnknownOperatorError(

@@ -132,8 +132,8 @@ def test_mistakes_are_named():
     model = model_helper.ModelHelper()
     with pytest.raises(AttributeError, match="Did you mean 'max_pool'"):
         brew.maxpool(model, "x", "y")
-    with pytest.raises(ParamregError, match="control flow"):
-        brew.cond(model, "x")
+    with pytest.raises(ParamregError, match="video decoding"):
+        brew.image_input(model, "x")
     with pytest.raises(RuntimeError, match="takes a ModelHelper"):
         brew.relu("x", "y")
     with pytest.raises(ValueError, match="group=3 must divide"):

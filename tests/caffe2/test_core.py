@@ -159,7 +159,7 @@ def test_arguments_are_taken_at_the_call():
         (lambda net: net.GetBlobRef("q"), KeyError, "'q'"),
         (lambda net: net.ClonePartial("p", [], ["q"]), AssertionError, "'q'"),
         (lambda net: net.AddGradientOperators(["q"]), RuntimeError, "'q'"),
-        (lambda net: net.If(["x"]), OutOfScopeError, "control flow"),
+        (lambda net: net.ONNXWhile(["x"]), OutOfScopeError, "ONNX backend"),
         (lambda net: core.execution_step("s", net, only_once=True), OutOfScopeError, "plans"),
     ],
 )

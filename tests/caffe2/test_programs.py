@@ -91,9 +91,16 @@ def test_python_operators_run_forward_and_backward(run):
 
 @pytest.mark.usefixtures("caffe2")
 def test_the_unit_tests_of_caffe2_pass(run, shared):
-    result = run(str(shared / "peers" / "caffe2_suite.py"))
+    """The suite leaves out `test_cond` and `test_loop`, which pass too."""
+    source = f"""
+        import runpy, sys
+        suite = runpy.run_path("{shared}/peers/caffe2_suite.py")
+        suite["main"].__globals__["OUT_OF_SCOPE"] = ""
+        sys.exit(suite["main"](suite["REQUIRED"]))
+    """
+    result = run("program.py", source=source)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
-    assert "66 passed" in result.stdout
+    assert "68 passed" in result.stdout
 
 
 def test_the_resnet_trainer_of_caffe2_trains_and_resumes(run, caffe2, tmp_path, monkeypatch):

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 from paramreg.caffe2.errors import out_of_scope
 
 _MODULES = {
-    "plans and tasks": "checkpoint dataio dataset net_builder pipeline queue_util session task",
-    "control flow": "control control_ops_grad control_ops_util",
+    "plans and tasks": "checkpoint dataio dataset pipeline queue_util session task",
+    "control flow by plans": "control",
+    "gradient makers": "control_ops_grad",
     "layers": "layer_model_helper layer_model_instantiator layer_parameter_sharing layers",
     "schema": "db_file_reader record_queue schema text_file_reader",
     "threads that feed data": "data_workers parallel_workers",

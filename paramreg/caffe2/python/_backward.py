@@ -9,6 +9,7 @@ from paramreg.caffe2.python._absent import absent
 from paramreg.caffe2.python._blobs import ONE_BLOB, BlobReference, GradientSlice, blob_name
 from paramreg.errors import ParamregError, did_you_mean
 from paramreg.graph import Op, TensorType
+from paramreg.ops.control.captures import with_captures
 from paramreg.ops.emit import Gradient
 from paramreg.passes.gradients import Request, Result, differentiate
 from paramreg.proto.convert import op_from_proto, op_to_proto
@@ -22,11 +23,12 @@ def backward_pass(
     """The gradients of `ys`: blobs, or a mapping from blobs to their own gradients or None."""
     if not isinstance(ys, Mapping):
         ys = dict.fromkeys([ys] if isinstance(ys, ONE_BLOB) else ys)
+    captured = with_captures(ops)
     losses: list[tuple[str, Gradient | None]] = []
     fills = []
     for y, head in ys.items():
         loss = blob_name(y)
-        if not any(loss in op.outputs or loss in op.inputs for op in reversed(ops)):
+        if not any(loss in op.outputs or loss in op.inputs for op in reversed(captured)):
             hint = did_you_mean(loss, [name for op in ops for name in op.outputs])
             raise Caffe2RuntimeError(f"The net has no blob {loss!r} to differentiate.{hint}")
         if head is None:
@@ -43,10 +45,14 @@ def backward_pass(
         weights_on_request=True,
     )
     try:
-        result = differentiate(ops, request)
+        result = differentiate(captured, request)
     except ParamregError as error:
         raise Caffe2RuntimeError(str(error)) from None
-    return Result(result.forward, fills + result.backward, result.gradients)
+    forward = ops
+    if result.forward is not captured:
+        as_given = dict(zip(map(id, captured), ops))
+        forward = [as_given.get(id(op), op) for op in result.forward]
+    return Result(forward, fills + result.backward, result.gradients)
 
 
 def gradient_map(result: Result) -> dict[BlobReference, Any]:

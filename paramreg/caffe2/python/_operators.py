@@ -15,7 +15,6 @@ from paramreg.proto import convert
 
 _FIELDS = ("name", "control_input", "arg", "engine", "debug_info")
 _PLAIN = frozenset({bool, int, float, str, type(None)})
-_CONTROL_FLOW = frozenset({"If", "While", "Do", "CreateScope", "HasScope", "ONNXWhile"})
 _REMEMBERED = 1 << 12
 
 
@@ -108,8 +107,8 @@ def _list_value(name: str, items: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def require_in_scope(op_type: str) -> None:
     """Refuse the operators of the parts of Caffe2 that are left out."""
-    if op_type in _CONTROL_FLOW:
-        raise out_of_scope(f"The operator {op_type}", "control flow")
+    if op_type == "ONNXWhile":
+        raise out_of_scope("The operator ONNXWhile", "Caffe2's ONNX backend")
     if op_type.startswith("Int8"):
         raise out_of_scope(f"The operator {op_type}", "int8 quantization")
 

@@ -112,9 +112,13 @@ def execution_step(
 
 
 def to_execution_step(step_or_nets: Any, default_name: str | None = None) -> ExecutionStep:
-    """A step, or one that runs nets or steps once."""
-    is_step = isinstance(step_or_nets, ExecutionStep)
-    return step_or_nets if is_step else ExecutionStep(default_name or "step", step_or_nets)
+    """A step, or one that runs nets, steps or what a `NetBuilder` built once."""
+    if isinstance(step_or_nets, ExecutionStep):
+        return step_or_nets
+    if hasattr(step_or_nets, "current_net"):  # A NetBuilder.
+        parts = [p if isinstance(p, Net) else to_execution_step(p) for p in step_or_nets.get()]
+        return ExecutionStep(default_name or step_or_nets.name or "step", parts)
+    return ExecutionStep(default_name or "step", step_or_nets)
 
 
 def as_plan_def(plan: Any) -> Any:

@@ -16,10 +16,14 @@ from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core, utils
 from paramreg.caffe2.python._blobs import blob_name
 from paramreg.caffe2.python._operators import require_in_scope
+from paramreg.caffe2.python._steps import as_plan_def, schedule
 from paramreg.errors import ParamregError, did_you_mean, listing, warn
 from paramreg.graph import Graph, Op, Versions
 from paramreg.ops import bind, lookup
 from paramreg.ops.context import Environment
+from paramreg.ops.control.branches import UNWRITTEN
+from paramreg.ops.control.captures import with_captures
+from paramreg.ops.control.subnets import has_effects
 from paramreg.ops.emit import is_temporary
 from paramreg.proto.convert import op_from_proto
 from paramreg.runtime.cells import Cell, Store
@@ -106,6 +110,10 @@ class Stage:
         for rest in {op.rest for op in graph.ops}:
             note_device(caffe2_pb2.OperatorDef.FromString(rest).device_option)
         note_device(caffe2_pb2.NetDef.FromString(graph.rest).device_option)
+        try:
+            graph = graph.holding(tuple(with_captures(graph.ops)))
+        except ParamregError as error:
+            raise Caffe2RuntimeError(str(error)) from None
         versions = Versions(graph.ops)
         self.written = [
             name
@@ -124,8 +132,8 @@ class Stage:
         except ParamregError as error:
             raise Caffe2RuntimeError(str(error)) from None
         # A program's own function may wait for another thread, so it must not hold the lock.
-        has_effects = not self._is_python and any(lookup(op.type).has_effects for op in graph.ops)
-        self._takes_turns = bool(persistent) or has_effects
+        acts = not self._is_python and any(map(has_effects, graph.ops))
+        self._takes_turns = bool(persistent) or acts
         self._moments = persistent.intersection(_moments(graph.ops))
 
     def compute(self, feeds: dict[str, Any]) -> dict[str, Any]:
@@ -173,7 +181,8 @@ class Stage:
         with workspace.lock if self._takes_turns else nullcontext():
             results = self.compute({})
             with workspace.lock:
-                workspace.store.cells.update(zip(results, map(Cell, results.values())))
+                for name, value in results.items():
+                    workspace.store.cells[name] = EMPTY if value is UNWRITTEN else Cell(value)
 
 
 def _moments(ops: Iterable[Op]) -> Iterator[str]:
@@ -321,7 +330,15 @@ class Workspace:
         return replace(graph, ops=tuple(op for op in graph.ops if op not in opening))
 
     def run(self, obj: Any) -> None:
-        """Run a net or an `OperatorDef` once."""
+        """Run a net, an `OperatorDef`, a plan or a step once."""
+        if isinstance(obj, core.Plan | core.ExecutionStep | caffe2_pb2.PlanDef):
+            plan, created = as_plan_def(obj), {}
+            nets = {net.name: net for net in plan.network}
+            for name in schedule(plan):
+                if name not in created:
+                    created[name] = self.create_net(nets[name], overwrite=True)
+                created[name].run()
+            return
         if isinstance(obj, caffe2_pb2.OperatorDef):
             obj = Graph(obj.type, (op_from_proto(obj),))
         CreatedNet(self, core.as_graph(obj)).run()

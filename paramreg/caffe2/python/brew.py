@@ -11,6 +11,7 @@ from paramreg.caffe2.errors import Caffe2RuntimeError, out_of_scope
 from paramreg.caffe2.python.helpers import (
     algebra,
     array_helpers,
+    control_ops,
     nonlinearity,
     normalization,
     pooling,
@@ -29,6 +30,7 @@ from paramreg.errors import ParamregError, did_you_mean
 _BUILT_IN = {
     algebra: "arg_min batch_mat_mul mat_mul reduce_sum sub sum transpose",
     array_helpers: "concat depth_concat",
+    control_ops: "cond loop",
     _conv: "conv conv_nd conv_transpose group_conv group_conv_deprecated",
     _db_input: "db_input",
     _dropout: "dropout",
@@ -41,7 +43,6 @@ _BUILT_IN = {
     train: "accuracy add_weight_decay iter",
 }
 _LEFT_OUT = {
-    "control flow": "cond loop",
     "image and video decoding": "image_input video_input",
     "operators that only run on a GPU": "max_pool_with_index",
     "pruned and decomposed layers": "fc_decomp fc_prune fc_sparse",

@@ -15,7 +15,7 @@ from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import _predictor, core, scope, utils
 from paramreg.caffe2.python._absent import stand_ins
 from paramreg.caffe2.python._blobs import blob_name
-from paramreg.caffe2.python._steps import as_plan_def, schedule
+from paramreg.caffe2.python._steps import as_plan_def
 from paramreg.caffe2.python._workspace import EMPTY, CreatedNet
 from paramreg.caffe2.python._workspace import Workspace as Workspace
 from paramreg.errors import FormatError, ParamregError, did_you_mean, warn
@@ -246,12 +246,7 @@ def RunOperatorMultiple(operator: Any, num_runs: int) -> bool:
 
 def RunPlan(plan_or_step: Any) -> bool:
     """Run a plan, its `PlanDef` or a step. Each net is created when its turn first comes."""
-    plan, created = as_plan_def(plan_or_step), {}
-    nets = {net.name: net for net in plan.network}
-    for name in schedule(plan):
-        if name not in created:
-            created[name] = current().create_net(nets[name], overwrite=True)
-        created[name].run()
+    current().run(as_plan_def(plan_or_step))
     return True
 
 

@@ -1,18 +1,20 @@
 """The nets that operators hold in their arguments."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Graph, Op
+from paramreg.graph.versions import written_by
 from paramreg.ops.base import OPERATORS, Operator, bind
+from paramreg.ops.control.captures import LISTED, READS, WRITES, subnets
 from paramreg.proto import schema
 from paramreg.proto.convert import graph_from_proto
 
 if TYPE_CHECKING:
-    from paramreg.runtime.steps import StepNet
+    from paramreg.runtime.steps import StepNet, Subnet
 
 
 def as_graph(net: Any) -> Graph:
@@ -32,14 +34,56 @@ def _parsed(text: Any) -> Graph:
         raise FormatError(f"'step_net' is not a net in text form: {error}") from None
 
 
+def with_nested(ops: Iterable[Op]) -> Iterator[Op]:
+    """Each operator, followed by those of the nets that it runs."""
+    for op in ops:
+        yield op
+        for name, net in op.args.items():
+            if isinstance(net, Graph) and name != "backward_step_net":
+                yield from with_nested(net.ops)
+
+
+def has_effects(op: Op) -> bool:
+    """Whether an operator, or one that it runs, acts beyond its outputs."""
+    ops = with_nested([op]) if READS in op.args else [op]
+    return any(OPERATORS.get(one.type, Operator).has_effects for one in ops)
+
+
+def uses_of(op: Op, position: int) -> list[tuple[Op, int]]:
+    """The operators that work on a node's input, with its place among theirs.
+
+    Those are in the node's nets if they read it, else the node itself.
+    """
+    name, nets = op.inputs[position], []
+    if READS in op.args:
+        name, nets = op.args[READS][position], list(subnets(op).values())
+    elif "step_net" in op.args:
+        nets = [as_graph(op.args["step_net"])]
+    readers = [node for net in nets for node in net.ops if name in node.inputs]
+    uses = [use for node in readers for use in uses_of(node, node.inputs.index(name))]
+    return uses or [(op, position)]
+
+
 def role_of(op: Op, position: int) -> str:
-    """The role of a node's input. A recurrent node's inputs have theirs in its step net."""
-    uses = [(op, position)]
-    if "step_net" in op.args:
-        name, inner = op.inputs[position], as_graph(op.args["step_net"]).ops
-        uses = [(node, node.inputs.index(name)) for node in inner if name in node.inputs]
-    roles = (OPERATORS.get(node.type, Operator).role(place) for node, place in uses)
+    """The role of a node's input, which may be the one that it has in a nested net."""
+    roles = (OPERATORS.get(node.type, Operator).role(at) for node, at in uses_of(op, position))
     return next(filter(None, roles), "")
+
+
+def holding(op: Op, nets: Mapping[str, Graph]) -> Op:
+    """A node with other nets, less the outputs that only the old ones wrote."""
+    args = {**op.args, **nets}
+    if WRITES not in args or op.type == "Do":
+        return op._replace(args=args)
+    old, new = (
+        {n for net in held.values() for n in written_by(net.ops)} for held in (subnets(op), nets)
+    )
+    writes, (n_inputs, n_outputs) = args[WRITES], args[LISTED]
+    kept = [place for place, name in enumerate(writes) if name in new or name not in old]
+    args[WRITES] = tuple(writes[place] for place in kept)
+    args[LISTED] = n_inputs, sum(place < n_outputs for place in kept)
+    outputs = (*(op.outputs[place] for place in kept), *op.outputs[len(writes) :])
+    return op._replace(outputs=outputs, args=args)
 
 
 def in_test_mode(graph: Graph) -> Graph:
@@ -49,7 +93,14 @@ def in_test_mode(graph: Graph) -> Graph:
 
 
 def compiled(graph: Graph, linked: Collection[str]) -> "StepNet":
-    """A nested net, ready to run. This is the one place where operators call the engine."""
+    """A step net, ready to run. Only this file lets operators call the engine."""
     from paramreg.runtime.steps import StepNet
 
     return StepNet(graph, linked)
+
+
+def compiled_subnet(graph: Graph) -> "Subnet":
+    """A net of an If, While or Do, ready to run."""
+    from paramreg.runtime.steps import Subnet
+
+    return Subnet(graph)

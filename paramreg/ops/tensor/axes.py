@@ -6,7 +6,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.graph.types import INT64
+from paramreg.graph.types import BOOL, INT64
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
@@ -55,6 +55,25 @@ class Size(_Measure):
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
         yield case(draw.floats(*draw.shape()))
+
+
+@register_op
+class IsEmpty(_Measure):
+    """Whether X has no elements, as a bool scalar."""
+
+    def infer(self, x: Tensor) -> Tensor:
+        return Tensor((), BOOL)
+
+    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
+        return [BOOL]
+
+    def run(self, x: Array) -> Array:
+        return np.array(x.size == 0)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.floats(*draw.shape()))
+        yield case(draw.floats(0, draw.dim()))
 
 
 @register_op
