@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from paramreg.errors import ParamregError
-from paramreg.formats.translation import require_translators, with_nested
+from paramreg.formats.translation import require_translators
 from paramreg.graph import Array, Graph, Op, TensorType, Versions
 from paramreg.graph.types import FLOAT32
 from paramreg.init import External
@@ -15,6 +15,7 @@ from paramreg.model import ModelHelper
 from paramreg.model.gradients import known_blobs
 from paramreg.model.net import Blobs
 from paramreg.ops import lookup
+from paramreg.ops.control.subnets import with_nested
 from paramreg.params import Parameter, ParameterType
 from paramreg.passes.partial import for_testing, hold_still
 from paramreg.runtime import Workspace
