@@ -11,10 +11,11 @@ from typing import Any
 
 from paramreg.errors import ParamregError, ShapeError, UnknownNameError, did_you_mean, listing
 from paramreg.graph import UNKNOWN, Dim, DType, Op, TensorType
-from paramreg.graph.types import FLOAT32, INT32, INT64, as_dtype, as_shape, count
+from paramreg.graph.types import BOOL, FLOAT32, INT32, INT64, as_dtype, as_shape, count
 from paramreg.model import Net
-from paramreg.ops import Operator, bind
+from paramreg.ops import bind, lookup
 from paramreg.ops.control.recurrent import RecurrentNetwork
+from paramreg.ops.control.subnets import uses_of
 from paramreg.ops.math.broadcasting import Binary
 from paramreg.ops.math.elementwise import Unary
 from paramreg.ops.math.linear import FC
@@ -59,12 +60,13 @@ def _with_shapes(
 
 
 def _index_label(op: Op, position: int) -> str:
-    """What an operator, or its step net, calls an input that holds integers; else nothing."""
-    operator, name = bind(op), op.inputs[position]
-    if isinstance(operator, RecurrentNetwork):
-        readers = [step for step in operator.step_net.ops if name in step.inputs]
-        return max((_index_label(step, step.inputs.index(name)) for step in readers), default="")
-    return operator.signature()[0][position].label if operator.role(position) == "index" else ""
+    """What an operator, or a net that it holds, calls an input of integers; else nothing."""
+    labels = [
+        lookup(user.type).signature()[0][at].label
+        for user, at in uses_of(op, position)
+        if lookup(user.type).role(at) == "index"
+    ]
+    return max(labels, default="")
 
 
 class _Search:
@@ -152,8 +154,11 @@ class _Search:
             elif isinstance(operator, RecurrentNetwork):
                 if position in (0, *operator.initial_recurrent_state_ids):
                     shapes.append((None,) * 3)
-            elif position == 0:
-                shapes += self.suggested(operator, index)
+            elif op.type == "If" and position == 0:
+                shapes, dtype = [()], dtype if recast else BOOL
+            else:
+                users = [user for user, at in uses_of(op, position) if at == 0]
+                shapes += [shape for user in users for shape in self.suggested(user)]
         fullest = max(shapes, key=lambda s: (len(s), -s.count(None)), default=(None, None))
         return self.completed(name, fullest, dtype)
 
@@ -173,9 +178,9 @@ class _Search:
                     seen.add(index)
                     pending.append((self.versions.writes[index][0], recast or op.type == "Cast"))
 
-    def suggested(self, operator: Operator, index: int) -> list[tuple[Dim, ...]]:
+    def suggested(self, op: Op) -> list[tuple[Dim, ...]]:
         """The usual shape of an operator's first input, if it has one."""
-        names = self.versions.ops[index].inputs
+        operator, names = bind(op), op.inputs
         weight = self.parameters.get(names[1], UNKNOWN).shape if len(names) > 1 else None
         if weight and isinstance(operator, FC) and operator.axis > 0:
             return [(*[None] * operator.axis, count(weight[operator.axis_w :]))]

@@ -1,11 +1,13 @@
 """What translating a net needs, whether to ONNX or to PyTorch."""
 
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, TypeVar
 
 from paramreg.errors import ParamregError, listing
-from paramreg.graph import Op, Versions
+from paramreg.graph import Graph, Op, Versions
 from paramreg.ops.control.subnets import with_nested
+
+_Value = TypeVar("_Value")
 
 
 def require_translators(ops: Sequence[Op], translated: Container[str], target: str) -> None:
@@ -23,6 +25,20 @@ def require_translators(ops: Sequence[Op], translated: Container[str], target: s
             f"These operators have no {target} translation:{''.join(lines)}"
             "\nChoose outputs that do not need them."
         )
+
+
+def blobs_after(
+    op: Any,
+    net: Graph | None,
+    inputs: Sequence[_Value],
+    translate: Callable[[Sequence[Op], dict[str, _Value]], None],
+) -> dict[str, _Value]:
+    """Translate one net of an If or a Do on that operator's inputs, and give the net's blobs."""
+    blobs, ops = dict(zip(op.paramreg_reads, inputs)), net.ops if net else ()
+    if missing := [name for name in Versions(ops).external if name not in blobs]:
+        raise ParamregError(f"its net reads {listing(missing)}, which an earlier Do left behind")
+    translate(ops, blobs)
+    return blobs
 
 
 def step_links(op: Any, target: str) -> tuple[dict[str, str], dict[str, str]]:

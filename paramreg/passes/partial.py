@@ -6,6 +6,7 @@ from paramreg.errors import UnknownNameError, did_you_mean
 from paramreg.graph import Op, Versions, fresh_name
 from paramreg.graph.nodes import op_of
 from paramreg.ops import OPERATORS, Operator, bind
+from paramreg.ops.control.captures import CONTROL_FLOW, LISTED, READS, WRITES, subnets
 
 
 def final_value(versions: Versions, name: str) -> int:
@@ -62,6 +63,29 @@ def needed_for(ops: Iterable[Op], outputs: Iterable[str]) -> list[Op]:
     versions = Versions(ops)
     wanted = [versions.final[name] for name in outputs if name in versions.final]
     return [versions.ops[index] for index in versions.ancestors(wanted)]
+
+
+def results_of(ops: Iterable[Op]) -> list[str]:
+    """The blobs that a net is there for: those that nothing reads, bookkeeping aside."""
+    versions = Versions(ops)
+    read = {value for reads in versions.reads for value in reads}
+    return [
+        name
+        for op, writes in zip(versions.ops, versions.writes)
+        for name, value, is_result in zip(op.outputs, writes, _are_results(op))
+        if is_result and value not in read and versions.final[name] == value
+    ]
+
+
+def _are_results(op: Op) -> list[bool]:
+    if READS not in op.args:
+        marks = [slot.mark for slot in OPERATORS.get(op.type, Operator).signature()[1]]
+        return [mark in ("", "+", "*") for mark in marks] + [True] * len(op.outputs)
+    if op.type not in CONTROL_FLOW:
+        return [True] * op.args[LISTED][1]
+    bodies = [net for name, net in subnets(op).items() if name != "cond_net"]
+    inner = {name for net in bodies for name in results_of(net.ops)}
+    return [name in inner for name in op.args[WRITES]]
 
 
 def for_testing(op: Op) -> Op:

@@ -205,8 +205,9 @@ class Script:
             inputs, tested = [blobs[name] for name in op.inputs], for_testing(op)
             types = infer_op(tested, tuple([x.type for x in inputs]))
             node = Node(self, op, bind(op, tuple([name in read for name in op.outputs])), inputs)
+            before = {name: x.type for name, x in zip(op.inputs, inputs)}
             try:
-                blobs.update(self._results(node, dict(zip(tested.outputs, types))))
+                blobs.update(self._results(node, before | dict(zip(tested.outputs, types))))
             except ParamregError as error:
                 raise in_operator(op, error) from None
 
@@ -219,7 +220,7 @@ class Script:
                 variables = list(map(self.names.fresh, names))
                 left = ", ".join(variables) if len(names) > 1 else f"({variables[0]},)"
                 self._statements.append(Statement(variables, f"{left} = {expression}"))
-                results |= {name: Value(v, types[name]) for name, v in zip(names, variables)}
+                results |= {n: Value(v, types.get(n, UNKNOWN)) for n, v in zip(names, variables)}
             elif which < len(outputs):
                 name = outputs[which]
                 results[name] = Value(self.assign(name, write(node)), types[name])

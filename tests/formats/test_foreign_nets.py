@@ -202,6 +202,7 @@ def test_unknown_fields_and_fills_survive_resaving(tmp_path):
     (tmp_path / "predict").write_bytes(predict.SerializeToString() + unknown)
     (tmp_path / "init").write_text(fill("w", [2], kind="Int8GivenTensorFill"))
     model, ws = pr.load_nets(tmp_path)
+    assert (model.param_info("w").shape, model.param_info("w").dtype) == ((2,), "uint8")
     paths = pr.save_nets(tmp_path / "out", model, ws, outputs="y")
     init_net, saved = (schema.NetDef.FromString(path.read_bytes()) for path in paths)
     assert saved.op[0].SerializeToString() == op.SerializeToString()
@@ -252,3 +253,9 @@ def test_a_wrong_guess_can_be_corrected(tmp_path):
     files = WEIGHTS + fill("z", [1, 2], [3, 4]), FC + node("Add", "y z", "s")
     assert load(tmp_path, *files)[0].inputs == ["x"]
     assert load(tmp_path, *files, input_shapes={"z": (None, 2)})[0].inputs == ["x", "z"]
+
+
+def test_a_net_without_weights_may_have_an_empty_init_net(tmp_path):
+    load(tmp_path, "", 'op { type: "Relu" input: "x" output: "y" }')
+    model, ws = pr.load_nets(tmp_path)
+    assert ws.run(model.net, {"x": np.float32([-1, 2])}, "y")["y"].tolist() == [0, 2]

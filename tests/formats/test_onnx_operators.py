@@ -12,7 +12,7 @@ from paramreg.formats.onnx import export_onnx, exportable_operators
 from paramreg.graph import Op
 from paramreg.ops import OPERATORS
 from paramreg.passes.partial import for_testing
-from tests.support.operators import defined_in_paramreg, evaluate, nodes
+from tests.support.operators import NESTING, defined_in_paramreg, evaluate, nodes
 
 
 def session(path):
@@ -72,7 +72,7 @@ def freed(op, feeds):
 
 
 @pytest.mark.parametrize("free", [False, True], ids=["static", "free"])
-@pytest.mark.parametrize("name", exportable_operators())
+@pytest.mark.parametrize("name", sorted({*exportable_operators()} - NESTING))
 def test_examples_agree(name, free, tmp_path):
     cases = list(examples(name, "float32"))
     assert cases

@@ -10,6 +10,9 @@ from paramreg.passes.shapes import infer_op
 
 SEEDS = range(3)
 
+#: These have no examples of their own. Their translators are tested on whole nets.
+NESTING = {"If", "Do", "CreateScope"}
+
 
 def defined_in_paramreg():
     return sorted(

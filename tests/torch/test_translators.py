@@ -12,7 +12,7 @@ from paramreg.ops import OPERATORS, Operator
 from paramreg.ops.fills.given import given_ops
 from paramreg.passes.gradients import Request, differentiate
 from paramreg.passes.partial import for_testing
-from tests.support.operators import dense, evaluate, nodes
+from tests.support.operators import NESTING, dense, evaluate, nodes
 
 torch = pytest.importorskip("torch")
 
@@ -20,7 +20,7 @@ from paramreg.torch import to_module  # noqa: E402
 from paramreg.torch.source import TRANSLATORS  # noqa: E402
 from tests.support.modules import DEVICE, listed, tensors  # noqa: E402
 
-NAMES = sorted(TRANSLATORS)
+NAMES = sorted(TRANSLATORS.keys() - NESTING)
 #: The shapes of their results depend on values, whatever the arguments.
 READ_VALUES = {"Unique", "LengthsToSegmentIds", "LengthsRangeFill"}
 
@@ -66,7 +66,7 @@ def compare(results, op, feeds):
 
 
 def test_whatever_exports_to_onnx_translates():
-    assert set(exportable_operators()) - set(NAMES) == {"GivenTensorStringFill"}
+    assert set(exportable_operators()) - set(TRANSLATORS) == {"GivenTensorStringFill"}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from paramreg.graph import Op, TensorType
 from paramreg.ops import OPERATORS, Operator
+from paramreg.ops.control.captures import CONTROL_FLOW
 
 _MOVES = {"Alias", "Concat", "ConstantFill", "Copy", "ExpandDims", "Flatten", "FlattenToVec"}
 _MOVES |= {"Gather", "Reshape", "Shape", "Split", "Squeeze", "StopGradient"}
@@ -41,7 +42,7 @@ def out_of_place(ops: Iterable[Op], unused_name: Callable[[str], str]) -> Iterat
     """`ops`, where one that overwrites its input reads a copy, unless Caffe2 allows that of it."""
     for index, op in enumerate(ops):
         definition = OPERATORS.get(op.type)
-        if definition and not definition.updates and op.type not in _IN_PLACE:
+        if definition and not definition.updates and op.type not in _IN_PLACE | CONTROL_FLOW:
             for name in set(op.inputs) & set(op.outputs):
                 copy = unused_name(f"{name}_before_{index}")
                 yield Op("Copy", (name,), (copy,), site=op.site)

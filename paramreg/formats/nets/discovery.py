@@ -11,24 +11,31 @@ from paramreg.errors import FormatError, SharingError, Site, did_you_mean, listi
 from paramreg.formats.nets.guessing import Made, Survey
 from paramreg.formats.nets.net_file import NetFile
 from paramreg.graph import UNKNOWN, Graph, Op, TensorType, Versions
-from paramreg.graph.types import FLOAT32, INT32, STRING, as_shape
+from paramreg.graph.types import FLOAT32, INT32, STRING, as_dtype, as_shape
+from paramreg.graph.versions import written_by
 from paramreg.init import Half
 from paramreg.model import ModelHelper, manifest
 from paramreg.ops import OPERATORS
+from paramreg.ops.control.captures import READS, with_captures
 from paramreg.params import Initializer, Parameter, ParameterType, Request, Role
 from paramreg.params.initializer import Recorded, with_stream
 from paramreg.params.parameter import as_tags
+from paramreg.passes.partial import results_of
 from paramreg.passes.shapes import infer_blobs, infer_values
 from paramreg.proto.convert import op_from_proto
+
+#: The dtypes of quantized weights. Their fills do not run here, and are saved as they are.
+_QUANTIZED = {"Int8GivenTensorFill": "uint8", "Int8GivenIntTensorFill": "int32"}
 
 
 class LostWeights(FormatError):
     """The predict net needs weights that the init net lacks, or fills with placeholders."""
 
-    def __init__(self, path: files.PathLike, names: list[str]) -> None:
+    def __init__(self, path: files.PathLike, names: list[str], is_empty: bool = False) -> None:
         super().__init__(
-            f"{path}: Weights are lost: {listing(names)}. The init net leaves them out or holds "
-            "placeholders for them. It may be cut short, badly exported, or another model's."
+            f"{path}: {'The file is empty. ' * is_empty}Weights are lost: {listing(names)}. "
+            "The init net leaves them out or holds placeholders for them. It may be cut short, "
+            "badly exported, or another model's."
         )
         self.names = names
 
@@ -38,7 +45,9 @@ def build_model(init: NetFile, predict: NetFile, input_shapes: Mapping[str, Any]
     described = init.manifest or predict.manifest
     entries = {entry.name: entry for entry in described.parameters} if described else {}
     model = ModelHelper(predict.graph.name, seed=described.seed if described else 0)
-    versions = Versions(predict.graph.ops)
+    outside = [*predict.graph.inputs, *written_by(init.graph.ops)]
+    with files.reading(predict.path):
+        versions = Versions(with_captures(predict.graph.ops, outside))
     with files.reading(init.path):
         needed = {*entries, *versions.external, *predict.graph.outputs}
         made = dict(_made_blobs(init.graph, model.registry.seed, needed))
@@ -52,7 +61,7 @@ def build_model(init: NetFile, predict: NetFile, input_shapes: Mapping[str, Any]
         raise FormatError(f"{predict.path} has no input {name!r}.{hint}")
     lost = [n for n in survey.uses if n not in inputs and survey.is_lost(n, n in entries)]
     if lost:
-        raise LostWeights(init.path, lost)
+        raise LostWeights(init.path, lost, not (init.graph.ops or init.graph.name))
 
     with files.reading(init.path):
         site = Site(str(init.path), 0)
@@ -71,7 +80,7 @@ def build_model(init: NetFile, predict: NetFile, input_shapes: Mapping[str, Any]
             kind = TensorType(shape, guess if kind.dtype is None else kind.dtype)
         model.net.draft.declare_input(name, kind)
     with files.reading(predict.path):
-        _add_operators(model, predict, versions)
+        _add_operators(model, predict, versions, outside)
     return model
 
 
@@ -105,7 +114,10 @@ def _differ(a: Any, b: Any) -> bool:
 def _declare(model: ModelHelper, name: str, made: Made, entry: Any, tag: str, site: Site) -> None:
     shape, dtype = made.type
     initializer = Recorded(made.ops, name)
-    if shape is None or None in shape or dtype is None:  # A reader, or an unknown operator's blob.
+    if quantized := _QUANTIZED.get(made.ops[-1].type):
+        shape = as_shape(made.ops[-1].args.get("shape", ()))
+        parameter = Parameter(name, shape, as_dtype(quantized), initializer, is_opaque=True)
+    elif shape is None or None in shape or dtype is None:  # A reader, or an unknown fill.
         parameter = Parameter(name, (), STRING, initializer, is_opaque=True)
     else:
         parameter = Parameter(name, shape, dtype, initializer)
@@ -147,15 +159,20 @@ def _link_masters(model: ModelHelper) -> None:
         registry.declare(owner._replace(master=master.name, initializer=half, original=original))
 
 
-def _add_operators(model: ModelHelper, predict: NetFile, versions: Versions) -> None:
+def _add_operators(
+    model: ModelHelper, predict: NetFile, versions: Versions, outside: list[str]
+) -> None:
     net, graph = model.net, predict.graph
     ops = list(graph.ops)
     if predict.manifest:
         ops = manifest.with_aliases(ops, predict.manifest, model.registry)
+    ops = list(with_captures(ops, outside))
     known = {*versions.final, *net.draft.input_types, *model.registry.blobs}
     outputs = tuple(name for name in dict.fromkeys(graph.outputs) if name in known)
     if graph.outputs and not outputs:
         raise FormatError(f"No operator computes its outputs, {listing(graph.outputs)}.")
+    if not outputs and any(READS in op.args for op in ops):
+        outputs = tuple(name for name in results_of(ops) if name not in model.registry)
     net.draft.header = replace(graph, ops=(), inputs=(), outputs=outputs)
     net.draft.extend(ops)
     if all(op.type in OPERATORS for op in ops):  # Any other net loads just to be looked at.

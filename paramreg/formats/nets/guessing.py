@@ -9,7 +9,8 @@ import numpy as np
 from paramreg.graph import Graph, Op, TensorType, Versions
 from paramreg.graph.types import is_float
 from paramreg.ops import OPERATORS
-from paramreg.ops.control.subnets import role_of
+from paramreg.ops.control.captures import READS
+from paramreg.ops.control.subnets import role_of, uses_of
 from paramreg.params import ParameterTags
 
 _TAG_OF_ROLE = {
@@ -33,6 +34,10 @@ class Use(NamedTuple):
     def role(self) -> str:
         """What a parameter in that place is, or an empty string."""
         return role_of(self.op, self.position)
+
+    def innermost(self) -> list[tuple[Op, int]]:
+        """Itself or, for an If or the like, the uses in its nets."""
+        return uses_of(*self) if READS in self.op.args else [self]
 
 
 class Made(NamedTuple):
@@ -71,7 +76,8 @@ class Survey:
             for position, value in enumerate(reads):
                 self._readers.setdefault(value, []).append((index, Use(op, position)))
         used = {
-            n: [use for _, use in self._readers[value]] for n, value in versions.external.items()
+            name: [Use(*inner) for _, use in self._readers[value] for inner in use.innermost()]
+            for name, value in versions.external.items()
         }
         used.update((name, []) for name in predict.outputs if name not in versions.final)
         #: Per blob that comes from outside, its uses; the declared ones first.
@@ -129,10 +135,12 @@ class Survey:
         """Whether it is what a layer works on, perhaps after steps that involve no other data."""
         pending = [self._versions.external[name]]
         while pending:
-            for index, (op, position) in self._readers.get(pending.pop(), ()):
-                if position == 0 and len(op.inputs) > 1 and Use(op, 1).role == "weight":
-                    return True
-                if position == 0 and all(other in self.made for other in op.inputs[1:]):
+            for index, use in self._readers.get(pending.pop(), ()):
+                for op, position in use.innermost():
+                    is_first = position == 0 and len(op.inputs) > 1 and READS not in op.args
+                    if is_first and Use(op, 1).role == "weight":
+                        return True
+                if use.position == 0 and all(other in self.made for other in use.op.inputs[1:]):
                     pending += self._versions.writes[index][:1]
         return False
 

@@ -11,9 +11,10 @@ from paramreg.formats.nets import net_file, predictor
 from paramreg.formats.nets.discovery import build_model
 from paramreg.formats.nets.memory_estimate import memory_estimate
 from paramreg.formats.nets.net_file import NetFile
-from paramreg.graph import Versions
+from paramreg.graph import Graph, Versions
 from paramreg.graph.types import require_memory
 from paramreg.model import ModelHelper, manifest
+from paramreg.ops.control.captures import with_captures
 from paramreg.proto import schema
 from paramreg.runtime import Workspace
 
@@ -45,7 +46,8 @@ def load_nets(
         with files.reading(source):
             init_file, predict_file = (net_file.checked(source, graph) for graph in graphs)
     else:
-        init_file = net_file.read_net(source, verify=verify)
+        nothing = NetFile(source, Graph(""), None, False)
+        init_file = nothing if _is_empty(source) else net_file.read_net(source, verify=verify)
         predict_file = net_file.read_net(net_file.current_predict(source, predict), verify=verify)
         _check_roles(init_file, predict_file)
         if verify:
@@ -73,9 +75,10 @@ def _locate(source: Path, predict: PathLike | None) -> tuple[Path, PathLike | No
         if only is None:
             raise FormatError(f"{source} holds no init net, such as init_net.pb, and no minidb.")
         source = only
-    with files.mapped(source) as data:
-        if predictor.is_predictor(data):
-            return source, None
+    if not ("init" in source.name and _is_empty(source)):
+        with files.mapped(source) as data:
+            if predictor.is_predictor(data):
+                return source, None
     twin = source.with_name(source.name.replace("init", "predict"))
     if "init" not in source.name:
         raise FormatError(
@@ -94,6 +97,11 @@ def _locate(source: Path, predict: PathLike | None) -> tuple[Path, PathLike | No
     return source, found
 
 
+def _is_empty(path: Path) -> bool:
+    """Whether it is what protobuf writes for the init net of a model without weights."""
+    return path.is_file() and not path.stat().st_size
+
+
 def _find(folder: Path, loose: str, usual: str) -> Path | None:
     return files.find(folder, usual, loose, advice="Give the paths of the two nets.")
 
@@ -102,7 +110,8 @@ def _check_roles(init: NetFile, predict: NetFile) -> None:
     def is_init(file: NetFile) -> bool:
         if file.manifest and file.manifest.HasField("seal"):
             return bool(file.manifest.seal.kind == schema.Seal.INIT)
-        return not Versions(file.graph.ops).external
+        with files.reading(file.path):
+            return not Versions(with_captures(file.graph.ops)).external
 
     if not is_init(init):
         if is_init(predict):

@@ -14,6 +14,7 @@ from paramreg.graph.types import FLOAT32, FLOAT64
 from paramreg.model import ModelHelper, manifest
 from paramreg.model.init_net import init_ops
 from paramreg.model.net import Blobs
+from paramreg.ops.control.captures import without_captures
 from paramreg.ops.fills.given import given_ops, with_exact_values
 from paramreg.params import Parameter, ParameterTags, Registry, Role
 from paramreg.passes.shapes import with_types
@@ -96,7 +97,7 @@ def _exported(
     if ws is not None and ws.registry is not model.registry:
         raise ParamregError(f"The workspace holds another registry than that of {model.name!r}.")
     draft = model.predict_net(outputs).draft
-    ops = caffe2_limits.out_of_place(draft.ops, draft.unused_name)
+    ops = list(caffe2_limits.out_of_place(draft.ops, draft.unused_name))
     draft = draft.derive(draft.header.name, ops, draft.header.outputs)
     graph, described = draft.exported()
     needed = draft.persistent()
@@ -104,7 +105,8 @@ def _exported(
     obstacles = dict.fromkeys(why for node in typed for why in caffe2_limits.obstacles(*node))
     if obstacles:
         warn(f"Real Caffe2 cannot run the predict net: {'; '.join(obstacles)}.")
-    graph = replace(graph, ops=tuple(caffe2_limits.spelled_out(*node) for node in typed))
+    ops = [caffe2_limits.spelled_out(*node) for node in typed]
+    graph = replace(graph, ops=tuple(without_captures(ops, graph.outputs)))
     declared = [model.registry.blobs[name] for name in model.net.draft.persistent()]
     parameters = [p for p in declared if p.name in needed or ParameterTags.COMPUTED in p.tags]
     owners = {p.name for p in parameters}

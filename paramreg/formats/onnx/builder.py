@@ -1,7 +1,8 @@
 """ONNX nodes as plain data, and the expressions that translators write them in."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -29,10 +30,14 @@ class Node(NamedTuple):
     outputs: tuple[int, ...]
     attributes: dict[str, Any]
 
+    def bodies(self) -> "dict[str, Body]":
+        """The graphs inside it, by attribute."""
+        return {name: body for name, body in self.attributes.items() if isinstance(body, Body)}
+
     def with_nested(self) -> "list[Node]":
-        """The node, then those of its body if it has one."""
-        body = self.attributes["body"].nodes if "body" in self.attributes else ()
-        return [self, *(inner for node in body for inner in node.with_nested())]
+        """The node, then those of its bodies."""
+        inside = [node for body in self.bodies().values() for node in body.nodes]
+        return [self, *(inner for node in inside for inner in node.with_nested())]
 
 
 class Body(NamedTuple):
@@ -49,9 +54,22 @@ def needed(nodes: Sequence[Node], outputs: Iterable[int]) -> list[Node]:
     kept = []
     for node in reversed(nodes):
         if read.intersection(node.outputs):
+            node = _narrowed(node, read) if node.kind == "If" else node
             read.update(number for inner in node.with_nested() for number in inner.inputs)
             kept.append(node)
     return kept[::-1]
+
+
+def _narrowed(node: Node, read: Container[int | None]) -> Node:
+    """An If of only the outputs that are read."""
+    places = [place for place, number in enumerate(node.outputs) if number in read]
+    branches = {}
+    for name, body in node.bodies().items():
+        outputs = [body.outputs[place] for place in places]
+        branches[name] = Body(needed(body.nodes, [y.number for y in outputs]), (), outputs)
+    return node._replace(
+        outputs=tuple(node.outputs[place] for place in places), attributes=branches
+    )
 
 
 def _binary(kind: str, *, swapped: bool = False) -> Callable[["Value", Any], "Value"]:
@@ -213,14 +231,24 @@ class Builder:
             self._constants[key] = made.shaped(array.shape)
         return self._constants[key]
 
-    def body(self, inputs: Sequence[Value], compute: Callable[[], Sequence[Value]]) -> Body:
-        """The nodes that `compute` adds, as a graph from `inputs` to what it returns."""
+    @contextmanager
+    def nested(self, earlier: Sequence[Node] = ()) -> Iterator[list[Node]]:
+        """Collect the nodes that the block adds in a list of their own, after `earlier`."""
         around = self.made, self._constants, self.source
-        self.made, self._constants = [], {}
-        outputs = [y.Identity().shaped(y.shape) for y in compute()]
-        nodes = needed(self.made, [y.number for y in outputs])
+        self.made, self._constants = list(earlier), {}
+        yield self.made
         self.made, self._constants, self.source = around
-        return Body(nodes, inputs, outputs)
+
+    def body(
+        self,
+        inputs: Sequence[Value],
+        compute: Callable[[], Sequence[Value]],
+        earlier: Sequence[Node] = (),
+    ) -> Body:
+        """`earlier` and the nodes that `compute` adds, as a graph from `inputs` to its results."""
+        with self.nested(earlier) as made:
+            outputs = [y.Identity().shaped(y.known_shape) for y in compute()]
+        return Body(needed(made, [y.number for y in outputs]), inputs, outputs)
 
     def vector(self, *parts: Value | int) -> Value:
         """Vectors and integers in a row."""

@@ -61,8 +61,7 @@ def _name_the_rest(nodes: Sequence[Node], labels: Sequence[str], names: dict[int
     numbers: list[int] = []
     for node in [inner for outer in nodes for inner in outer.with_nested()]:
         numbers += node.outputs
-        if "body" in node.attributes:
-            numbers += [value.number for value in node.attributes["body"].inputs]
+        numbers += [value.number for body in node.bodies().values() for value in body.inputs]
     for number in [number for number in numbers if number not in names]:
         name = label = labels[number]
         while name in taken:

@@ -87,11 +87,11 @@ def _node(node: Node, names: dict[int, str]) -> onnx.NodeProto:
 def _attribute(value: Any, names: dict[int, str]) -> Any:
     if isinstance(value, Body):
         inputs, outputs = (
-            [_declaration(names[x.number], TensorType(x.shape, x.dtype)) for x in side]
+            [_declaration(names[x.number], TensorType(x.known_shape, x.dtype)) for x in side]
             for side in (value.inputs, value.outputs)
         )
         nodes = [_node(node, names) for node in value.nodes]
-        return helper.make_graph(nodes, "step", inputs, outputs)
+        return helper.make_graph(nodes, "body", inputs, outputs)
     if isinstance(value, np.ndarray):
         tensor = TensorProto()
         _fill(tensor, value)
@@ -102,7 +102,9 @@ def _attribute(value: Any, names: dict[int, str]) -> Any:
 def _declaration(name: str, kind: TensorType) -> onnx.ValueInfoProto:
     """Each free dimension gets a symbol of its own, since nothing says that two are equal."""
     dims = [f"{name}_dim{i}" if dim is None else dim for i, dim in enumerate(kind.shape or ())]
-    return helper.make_tensor_value_info(name, _type_code(np.dtype(kind.dtype)), dims)
+    return helper.make_tensor_value_info(
+        name, _type_code(np.dtype(kind.dtype)), None if kind.shape is None else dims
+    )
 
 
 def _type_code(dtype: DType) -> int:

@@ -7,7 +7,7 @@ them. So `with_captures` lists those blobs, and notes what the nested nets call 
 """
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -128,19 +128,29 @@ def _bindings(op: Op) -> dict[str, str]:
     return inner | {op.inputs[-1]: SCOPE}
 
 
-def without_captures(ops: Iterable[Op]) -> Iterator[Op]:
-    """The operators as Caffe2 runs them: their nets use the outer blobs' own names."""
+def without_captures(ops: Sequence[Op], results: Iterable[str] | None = None) -> Iterator[Op]:
+    """The operators as Caffe2 runs them: their nets use the outer blobs' own names.
+
+    A net that declares its inputs and its `results` must also list a source for each blob that it
+    reads or gives, so then an If or a While lists those.
+    """
+    unlisted: Container[str] | None = None
     for op in ops:
         if READS not in op.args:
             yield op
             continue
+        if unlisted is None:
+            unlisted = () if results is None else _unlisted(ops, results)
         args = dict(op.args)
         reads, writes, (n_inputs, n_outputs) = map(args.pop, (READS, WRITES, LISTED))
+        n_inputs = len(reads) if op.via and op.type == "If" else n_inputs  # Aliases are listed.
         outer = dict(zip(reads, op.inputs)) | dict(zip(writes, op.outputs))
         for name, blob in dict(zip(reads, op.inputs)).items():
             if outer[name] != blob:  # One name is read from one blob, and written to another.
                 yield Op("Copy", (blob,), (outer[name],), site=op.site)
         inputs, outputs = tuple(map(outer.__getitem__, reads[:n_inputs])), op.outputs[:n_outputs]
+        if op.type in ("If", "While"):
+            outputs = _extended(outputs, filter(unlisted.__contains__, op.outputs))
         names, via = outer, op.via[:n_inputs]
         if op.type == "Do":  # It renames by itself, but takes no blob twice.
             inputs, outputs, via = tuple(dict.fromkeys(inputs)), tuple(dict.fromkeys(outputs)), ()
@@ -151,6 +161,13 @@ def without_captures(ops: Iterable[Op]) -> Iterator[Op]:
         aliases = {name: asked for name, asked in zip(reads, via) if asked != outer[name]}
         args |= {key: _renamed(net, names, aliases) for key, net in subnets(op).items()}
         yield op._replace(inputs=inputs, outputs=outputs, args=args, via=via)
+
+
+def _unlisted(ops: Sequence[Op], results: Iterable[str]) -> set[str]:
+    """The blobs that seem to come from outside, going by what the operators list, but do not."""
+    counts = [op.args.get(LISTED, (None, None)) for op in ops]
+    listed = [op._replace(outputs=op.outputs[:n]) for op, (_, n) in zip(ops, counts)]
+    return read_from_outside(listed, results).keys() - read_from_outside(ops).keys()
 
 
 def _renamed(net: Graph, names: Mapping[str, str], aliases: Mapping[str, str]) -> Graph:
@@ -165,6 +182,6 @@ def _renamed(net: Graph, names: Mapping[str, str], aliases: Mapping[str, str]) -
 
     ops = tuple(
         op._replace(args={**op.args, _VIA: op.via}, via=()) if op.via else op
-        for op in without_captures(map(renamed, net.ops))
+        for op in without_captures([*map(renamed, net.ops)])
     )
     return replace(net, ops=ops, inputs=moved(net.inputs), outputs=moved(net.outputs))
