@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks import detectors
+
 ROOT = Path(__file__).parents[1]
 PEERS = Path(os.environ.get("PARAMREG_PEERS", Path.home() / ".cache" / "paramreg-peers"))
 NATIVE = [sys.executable, "-m", "benchmarks.with_native"]
@@ -30,6 +32,8 @@ WORKLOADS = {
     },
     "open_checkpoint": [("torch.load", TORCH, ""), ("safetensors", TORCH, "_safetensors")],
 }
+if detectors.FOLDER.is_dir():
+    WORKLOADS |= {name: [("Caffe2", CAFFE2, "")] for name in detectors.WORKLOADS}
 IMPORT = (
     "import time; t = time.perf_counter(); import paramreg; print([time.perf_counter() - t, 0])"
 )

@@ -10,7 +10,7 @@ from caffe2.python.modeling.initializers import Initializer
 from caffe2.python.modeling.parameter_sharing import ParameterSharing
 from caffe2.python.predictor import mobile_exporter
 
-from benchmarks import measure
+from benchmarks import detectors, measure
 from benchmarks.measure import fastest
 
 
@@ -147,6 +147,23 @@ def train_sparse():
                 towers.append(brew.fc(model, x, "out", 256, 64))
     compare(model, towers, 64)
     return train(model, optimizer.build_adagrad, measure.sparse_batch())
+
+
+def _detect(name):
+    net = caffe2_pb2.NetDef()
+    for arrays in detectors.workload(name, net):
+        for blob, array in arrays.items():
+            workspace.FeedBlob(blob, array)
+    workspace.CreateNet(net)
+    return fastest(lambda: workspace.RunNet(net.name), 4)
+
+
+def faster_rcnn():
+    return _detect("faster_rcnn")
+
+
+def mask_rcnn():
+    return _detect("mask_rcnn")
 
 
 def _run_stack(depth, width, batch, training=False):

@@ -1,6 +1,7 @@
 """The workloads in paramreg's own API, and its ONNX files under ONNX Runtime."""
 
 import os
+import pickle
 import sys
 import tempfile
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import paramreg as pr
-from benchmarks import measure
+from benchmarks import detectors, measure
 from benchmarks.measure import RNG, fastest
 from paramreg import layers, optim
+from paramreg.proto import schema
 
 
 def stack(depth, width):
@@ -200,6 +202,24 @@ def resnet50_onnx():
 
 def albert_onnx():
     return _infer_in_onnx_runtime(*_albert())
+
+
+def _detect(name):
+    weights, feeds = detectors.workload(name, net := schema.NetDef())
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "weights.pkl").write_bytes(pickle.dumps(weights))
+        Path(folder, "net.pb").write_bytes(net.SerializeToString())
+        model, ws = pr.load_nets(f"{folder}/weights.pkl", f"{folder}/net.pb")
+    outputs = model.outputs
+    return fastest(lambda: ws.run(model.net, feeds, outputs), 4)
+
+
+def faster_rcnn():
+    return _detect("faster_rcnn")
+
+
+def mask_rcnn():
+    return _detect("mask_rcnn")
 
 
 def _run_stack(depth, width, batch, training=False):

@@ -3,6 +3,7 @@
 from paramreg.ops import (
     collectives,
     control,
+    detection,
     files,
     fills,
     math,

@@ -50,7 +50,7 @@ class Operator:
     #: Labels, such as "X W:weight b:bias?". A mark at the end of one makes it optional (?),
     #: repeatable (* or +) or, for an output, bookkeeping that the builder names by itself (~).
     #: A role after the colon tells what a parameter in that place is: weight, bias, computed,
-    #: table (looked up in) or index (integer ids, labels or lengths).
+    #: table (looked up in), index (integer ids, labels or lengths) or boxes (get no gradient).
     inputs: ClassVar[str] = "X"
     outputs: ClassVar[str] = "Y"
     #: No gradient flows through it: comparisons, fills, shapes.

@@ -127,12 +127,12 @@ def check_finite_differences(ops, feeds, outputs, seed):
 
 
 def constants(ops):
-    """Inputs that no gradient is defined for: running statistics."""
+    """Inputs that no gradient is defined for: running statistics and boxes."""
     return {
         blob
         for op in ops
         for position, blob in enumerate(op.inputs)
-        if OPERATORS[op.type].role(position) == "computed"
+        if OPERATORS[op.type].role(position) in ("computed", "boxes")
     }
 
 

@@ -19,6 +19,7 @@ _TAG_OF_ROLE = {
     "table": ParameterTags.WEIGHT,
     "bias": ParameterTags.BIAS,
     "index": ParameterTags.COMPUTED,
+    "boxes": ParameterTags.COMPUTED,
 }
 _NEVER_DATA = ("weight", "bias", "computed")
 _NEED_A_MATRIX = ("FC", "Conv", "ConvTranspose")

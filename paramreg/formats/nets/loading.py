@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from paramreg.checkpoints import files
+from paramreg.checkpoints import files, pickles
 from paramreg.checkpoints.files import PathLike
 from paramreg.errors import FormatError, expect, listing
-from paramreg.formats.nets import net_file, predictor
+from paramreg.formats.nets import detectron, net_file, predictor
 from paramreg.formats.nets.discovery import build_model
 from paramreg.formats.nets.memory_estimate import memory_estimate
 from paramreg.formats.nets.net_file import NetFile
@@ -30,9 +30,9 @@ def load_nets(
 ) -> tuple[ModelHelper, Workspace]:
     """The model and the workspace of an init net and a predict net, binary or text.
 
-    `source` is the init net, a folder that holds both, or a minidb predictor. In other people's
-    files, inputs, parameters and tags are inferred; `input_shapes` makes blobs inputs of
-    those shapes.
+    `source` is the init net, a folder that holds both, a minidb predictor, or Detectron's pickle
+    of the weights for `predict`. In other people's files, inputs, parameters and tags are inferred;
+    `input_shapes` makes blobs inputs of those shapes.
 
     `verify=False` loads binary nets that were edited after `save_nets` wrote them. Operators may
     open files only with `allow_files`. The fills may ask for `max_memory` bytes, by default the
@@ -45,6 +45,9 @@ def load_nets(
         graphs = predictor.read_predictor(source)
         with files.reading(source):
             init_file, predict_file = (net_file.checked(source, graph) for graph in graphs)
+    elif _is_pickle(source):
+        predict_file = net_file.read_net(predict, verify=verify)
+        init_file = detectron.as_init_net(source, predict_file.graph)
     else:
         nothing = NetFile(source, Graph(""), None, False)
         init_file = nothing if _is_empty(source) else net_file.read_net(source, verify=verify)
@@ -64,6 +67,11 @@ def load_nets(
         with files.reading(file.path):
             require_memory("Its fills' total", requested, max_memory)
     return model, Workspace(model, allow_files=allow_files, max_memory=max_memory)
+
+
+def _is_pickle(path: Path) -> bool:
+    with files.mapped(path) as data:
+        return pickles.is_pickle(data)
 
 
 def _locate(source: Path, predict: PathLike | None) -> tuple[Path, PathLike | None]:

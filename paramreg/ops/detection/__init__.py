@@ -1,0 +1,3 @@
+"""The operators of Faster R-CNN and Mask R-CNN, on upright boxes."""
+
+from paramreg.ops.detection import proposals, pyramid, regions
