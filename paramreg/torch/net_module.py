@@ -37,7 +37,7 @@ class NetModule(nn.Module):
         state = self.__getstate__()  # type: ignore[no-untyped-call]
         return empty_module, (type(self).__name__, self.code), state
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         tensors = [*self.named_parameters(), *self.named_buffers()]
         width = max((len(name) for name, _ in tensors), default=0)
         table = "".join(f"\n    # {name:{width}}  {tuple(x.shape)}" for name, x in tensors)

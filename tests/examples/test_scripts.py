@@ -120,3 +120,11 @@ def test_fine_tuning_learns_new_digits_with_the_head_alone(tmp_path, capsys):
     pretrained, tuned = percentages(output)
     assert min(pretrained, tuned) > 90
     assert output.endswith("Changed by fine-tuning: head_w head_b\n")
+
+
+def test_the_siamese_net_learns_as_a_module(capsys):
+    pytest.importorskip("torch")
+    import siamese_torch
+
+    siamese_torch.main(["--steps", "200"])
+    assert percentages(capsys.readouterr().out)[0] >= 90
