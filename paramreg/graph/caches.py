@@ -2,14 +2,13 @@
 
 import random
 import threading
-from collections.abc import Hashable
 from typing import TypeVar
 
 _V = TypeVar("_V")
 _chance = random.Random(0)
 
 
-class BoundedCache(dict[Hashable, _V]):
+class BoundedCache(dict[object, _V]):
     """A dict that `keep` holds to `capacity` by dropping entries at random.
 
     Training cycles through its batch shapes. A cache that drops its oldest entry then never hits
@@ -18,13 +17,13 @@ class BoundedCache(dict[Hashable, _V]):
 
     def __init__(self, capacity: int) -> None:
         self._room = self._capacity = capacity
-        self._costs: list[tuple[Hashable, int]] = []
+        self._costs: list[tuple[object, int]] = []
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return BoundedCache, (self._capacity,)
 
-    def keep(self, key: Hashable, value: _V, cost: int = 1) -> _V:
+    def keep(self, key: object, value: _V, cost: int = 1) -> _V:
         """Store `value`, which takes `cost` of the capacity, and return it."""
         if self._lock.acquire(blocking=False):  # A fork may have left it locked for good.
             try:

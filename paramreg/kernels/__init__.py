@@ -136,13 +136,12 @@ def scale_channels(
     x: Array, gain: Array, shift: Array, shortcut: Array | None, *, relu: bool, in_place: bool
 ) -> Array | None:
     """x · gain + shift + shortcut, with a gain and a shift per channel of NCHW, and then Relu."""
-    arrays = (x,) if shortcut is None else (x, shortcut)
-    is_plain = all(array.shape == x.shape and array.flags.c_contiguous for array in arrays)
-    if not (is_plain and _accepts(x.size, gain, shift, *arrays)):
+    others = () if shortcut is None else (shortcut,)
+    if any(z.shape != x.shape for z in others) or not _accepts(x.size, x, gain, shift, *others):
         return None
     from paramreg.kernels import images
 
-    return images.scale_channels(x if in_place else x.copy(), gain, shift, shortcut, relu)
+    return images.scale_channels(x, gain, shift, shortcut, relu, in_place)
 
 
 @_optional
@@ -156,14 +155,13 @@ def segment_sum(rows: Array, chosen: Array | None, ids: Array, count: int) -> Ar
 
 
 @_optional
-def prepare_update(rule: UpdateRule, grad: Array, state: Sequence[Array]) -> bool:
-    """Whether `update` takes a gradient and state of these types. If so, it is compiled now."""
-    if not _accepts(4 * grad.size, grad, *state):  # numpy needs several passes.
+def prepare_update(rule: UpdateRule, elements: int, *arrays: Array) -> bool:
+    """Whether `update` takes a gradient of this size, and these arrays. If so, compile it now."""
+    if not _accepts(4 * elements, *arrays):  # numpy needs several passes.
         return False
-    from paramreg.kernels import updates
+    from paramreg.kernels import pool, updates
 
-    updates.compiled(rule)
-    return True
+    return bool(pool.board() and updates.loop(rule)())
 
 
 @_optional
@@ -171,7 +169,7 @@ def update(
     rule: UpdateRule, factors: Sequence[float], ids: Array | None, grad: Array, *state: Array
 ) -> bool:
     """Apply an optimizer's rule in place, to the rows `ids` of the state or to all of it."""
-    if not (all(x.flags.carray for x in state) and prepare_update(rule, grad, state)):
+    if not (all(x.flags.carray for x in state) and prepare_update(rule, grad.size, grad, *state)):
         return False
     from paramreg.kernels import updates
 

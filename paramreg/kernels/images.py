@@ -1,7 +1,6 @@
 """Loops over images: max pooling and its gradient, and scaling each channel.
 
-Whatever the order of an array in memory, pooling sees it as (outer, height, width, inner).
-Indices are unsigned, which spares the check for negative ones and lets the loops vectorize.
+Whatever the order of an array in memory, they see it as (plane, height, width, inner).
 """
 
 import math
@@ -10,125 +9,130 @@ from collections.abc import Sequence
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.kernels import pool
-from paramreg.kernels.machine import operand
+from paramreg.kernels import machine, pool
+from paramreg.kernels.machine import floats, words
 
 #: The orders in memory of an NCHW array: plain, with the images innermost, and NHWC.
 _ORDERS = ((0, 1, 2, 3), (1, 2, 3, 0), (0, 2, 3, 1))
+_ZERO, _LEAST = np.float32(0), np.float32(-np.inf)
 
 
 def max_pool(x: Array, sizes: Sequence[int], window: tuple[int, ...]) -> Array | None:
     """The largest value of each window, in the memory order of `x`."""
     if (order := _order_of(x)) is None:
         return None
-    y = _new((*x.shape[:2], *sizes), order, x)
-    planes = _planes(y, order)
-    _pool(
-        len(planes) * sizes[0], pool.parts_for(x.size), operand(_planes(x, order)), planes, window
-    )
-    return y
+    y = np.empty([(*x.shape[:2], *sizes)[axis] for axis in order], x.dtype)
+    planes, numbers = _geometry(x, sizes, window, order)
+    pool.run(_pool, planes * sizes[0], pool.parts_for(x.size), [x, y], numbers)
+    return y.transpose(np.argsort(order))
 
 
 def max_pool_gradient(x: Array, y: Array, dy: Array, window: tuple[int, ...]) -> Array | None:
     """Each window's gradient, given to every value that equals its largest."""
     if (order := _order_of(x)) is None:
         return None
-    dx = _new(x.shape, order, x)
-    planes, inputs = _planes(dx, order), [operand(_planes(a, order)) for a in (x, y, dy)]
-    _spread(len(planes) * x.shape[2], pool.parts_for(x.size), *inputs, planes, window)
-    return dx
+    dx = np.empty([x.shape[axis] for axis in order], x.dtype)
+    planes, numbers = _geometry(x, y.shape[2:], window, order)
+    y, dy = (np.ascontiguousarray(array.transpose(order)) for array in (y, dy))
+    pool.run(_spread, planes * x.shape[2], pool.parts_for(x.size), [x, y, dy, dx], numbers)
+    return dx.transpose(np.argsort(order))
 
 
 def _order_of(x: Array) -> tuple[int, ...] | None:
     return next((order for order in _ORDERS if x.transpose(order).flags.c_contiguous), None)
 
 
-def _new(shape: Sequence[int], order: Sequence[int], like: Array) -> Array:
-    stored = np.empty([shape[axis] for axis in order], like.dtype)
-    return stored.transpose([order.index(axis) for axis in range(4)])
+def _geometry(
+    x: Array, sizes: Sequence[int], window: Sequence[int], order: Sequence[int]
+) -> tuple[int, list[int]]:
+    """The number of planes, and the sizes that both loops of pooling take."""
+    planes = math.prod(x.shape[axis] for axis in order[: order.index(2)])
+    inner = x.size // (planes * x.shape[2] * x.shape[3])
+    *vertical, width, across, left = window
+    shifts = max(-left, (1 - sizes[1]) * across), min(width - left, x.shape[3])
+    return planes, [*x.shape[2:], *sizes, inner, *vertical, across, *shifts]
 
 
-def _planes(x: Array, order: Sequence[int]) -> Array:
-    stored = x.transpose(order)
-    return stored.reshape(math.prod(stored.shape[: order.index(2)]), *x.shape[2:], -1)
+@machine.helper
+def _within(shift: int, step: int, size: int, count: int) -> range:
+    """The j below `count` for which j · step + shift lies in `range(size)`."""
+    first, last = -(shift // step), (size - 1 - shift) // step + 1
+    return range(first if first > 0 else 0, last if last < count else count)
 
 
-@pool.shared
-def _pool(start: int, stop: int, x: Array, y: Array, window: tuple[int, ...]) -> None:
-    height, down, top, width, across, left = window
-    shifts = range(max(-left, (1 - y.shape[2]) * across), min(width - left, x.shape[2]))
+@machine.kernel
+def _pool(address: int, start: int, stop: int) -> None:
+    x, y, x_rows, x_columns, y_rows, y_columns, inner = words(address, 7)
+    height, down, top, across, least_shift, end_shift = words(address + 56, 6)
     for line in range(start, stop):
-        plane, i = divmod(line, y.shape[1])
-        target = y[plane, i]
-        target[:] = -np.inf
-        for row in range(max(i * down - top, 0), min(i * down - top + height, x.shape[1])):
-            source = x[plane, row]
-            for shift in shifts:
-                first = max(-(shift // across), 0)
-                last = min((len(source) - 1 - shift) // across + 1, len(target))
-                if x.shape[3] == 1:
-                    for j in range(first, last):
-                        new, old = source[np.uintp(j * across + shift), 0], target[np.uintp(j), 0]
-                        target[np.uintp(j), 0] = new if (new > old) | (new != new) else old
+        target = floats(y + 4 * line * y_columns * inner)
+        for j in range(y_columns * inner):
+            target[j] = _LEAST
+        corner = line % y_rows * down - top
+        for row in _within(corner, 1, x_rows, height):
+            source = floats(x + 4 * (line // y_rows * x_rows + corner + row) * x_columns * inner)
+            for shift in range(least_shift, end_shift):
+                span = _within(shift, across, x_columns, y_columns)
+                if inner == 1 and across == 2:  # With a constant step, the loop vectorizes.
+                    for j in span:
+                        new, old = source[2 * j + shift], target[j]
+                        target[j] = new if (new > old) | (new != new) else old
                     continue
-                for j in range(first, last):
-                    values, largest = source[j * across + shift], target[j]
-                    for at in range(len(values)):
-                        new, old = values[at], largest[at]
-                        largest[at] = new if (new > old) | (new != new) else old
+                run = 1 if across > 1 or span.start >= span.stop else span.stop - span.start
+                for j in range(span.start, span.stop, run):
+                    to, at = j * inner, (j * across + shift) * inner
+                    for k in range(run * inner):
+                        new, old = source[at + k], target[to + k]
+                        target[to + k] = new if (new > old) | (new != new) else old
 
 
-@pool.shared
-def _spread(
-    start: int, stop: int, x: Array, y: Array, dy: Array, dx: Array, window: tuple[int, ...]
-) -> None:
-    height, down, top, width, across, left = window
-    shifts = range(max(-left, (1 - y.shape[2]) * across), min(width - left, x.shape[2]))
+@machine.kernel
+def _spread(address: int, start: int, stop: int) -> None:
+    x, y, dy, dx, x_rows, x_columns, y_rows, y_columns, inner = words(address, 9)
+    height, down, top, across, least_shift, end_shift = words(address + 72, 6)
     for line in range(start, stop):
-        plane, row = divmod(line, x.shape[1])
-        source, target = x[plane, row], dx[plane, row]
-        target[:] = 0
-        highest = max((row + top - height) // down + 1, 0)
-        for i in range(highest, min((row + top) // down + 1, y.shape[1])):
-            peaks, grads = y[plane, i], dy[plane, i]
-            for shift in shifts:
-                first = max(-(shift // across), 0)
-                last = min((len(source) - 1 - shift) // across + 1, len(peaks))
-                if x.shape[3] == 1:
-                    for j in range(first, last):
-                        to, at = np.uintp(j * across + shift), np.uintp(j)
-                        target[to, 0] += grads[at, 0] * np.float32(source[to, 0] == peaks[at, 0])
-                    continue
-                for j in range(first, last):
-                    values, sums = source[j * across + shift], target[j * across + shift]
-                    largest, shares = peaks[j], grads[j]
-                    for k in range(len(values)):
-                        sums[k] += shares[k] * np.float32(values[k] == largest[k])
+        offset = 4 * line * x_columns * inner
+        source, target = floats(x + offset), floats(dx + offset)
+        for j in range(x_columns * inner):
+            target[j] = _ZERO
+        for i in _within(height - 1 - top - line % x_rows, down, height, y_rows):
+            offset = 4 * (line // x_rows * y_rows + i) * y_columns * inner
+            peaks, grads = floats(y + offset), floats(dy + offset)
+            for shift in range(least_shift, end_shift):
+                for j in _within(shift, across, x_columns, y_columns):
+                    at, to = j * inner, (j * across + shift) * inner
+                    for k in range(inner):
+                        is_peak = source[to + k] == peaks[at + k]
+                        target[to + k] += grads[at + k] * np.float32(is_peak)
 
 
 def scale_channels(
-    y: Array, gain: Array, shift: Array, shortcut: Array | None, relu: bool
-) -> Array:
-    """Set the contiguous `y` to y · gain + shift + shortcut, and then apply Relu if asked."""
-    planes = y.reshape(len(y) * len(gain), -1)
-    others = planes if shortcut is None else shortcut.reshape(planes.shape)
-    inputs, floor = map(operand, (gain, shift, others)), np.float32(0 if relu else -np.inf)
-    _scale(len(planes), pool.parts_for(y.size), planes, *inputs, shortcut is not None, floor)
+    x: Array, gain: Array, shift: Array, shortcut: Array | None, relu: bool, in_place: bool
+) -> Array | None:
+    """x · gain + shift + shortcut, and then Relu if asked, if each channel's planes are whole."""
+    if x.ndim != 4 or (order := _order_of(x)) not in _ORDERS[:2]:
+        return None
+    y = x if in_place else x.copy("K")
+    other = y if shortcut is None else np.ascontiguousarray(shortcut.transpose(order))
+    planes = x.shape[1] * (len(x) if order == _ORDERS[0] else 1)
+    arrays = y, other, *(np.ascontiguousarray(v).reshape(x.shape[1]) for v in (gain, shift))
+    numbers = len(gain), x.size // planes, shortcut is not None, relu
+    pool.run(_scale, planes, pool.parts_for(x.size), arrays, numbers)
     return y
 
 
-@pool.shared
-def _scale(
-    start: int, stop: int, y: Array, gains: Array, shifts: Array, z: Array, adds: bool, floor: float
-) -> None:
+@machine.kernel
+def _scale(address: int, start: int, stop: int) -> None:
+    y, other, gains, shifts, channels, size, adds, relu = words(address, 8)
+    floor = _ZERO if relu else _LEAST
     for plane in range(start, stop):
-        row, other = y[plane], z[plane]
-        gain, shift = gains[plane % len(gains)], shifts[plane % len(gains)]
+        row, shortcut = floats(y + 4 * size * plane), floats(other + 4 * size * plane)
+        gain, shift = floats(gains)[plane % channels], floats(shifts)[plane % channels]
         if adds:
-            for at in range(len(row)):
-                value = row[at] * gain + shift + other[at]
-                row[at] = floor if value < floor else value
+            for j in range(size):
+                value = row[j] * gain + shift + shortcut[j]
+                row[j] = floor if value < floor else value
         else:
-            for at in range(len(row)):
-                value = row[at] * gain + shift
-                row[at] = floor if value < floor else value
+            for j in range(size):
+                value = row[j] * gain + shift
+                row[j] = floor if value < floor else value

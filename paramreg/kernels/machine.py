@@ -20,9 +20,7 @@ from llvmlite import ir
 from numba.core import caching, ccallback, cgutils, codegen, serialize
 from numba.core.typing import templates
 
-from paramreg.graph import Array, DType
 from paramreg.graph.interrupts import interrupt_deferred
-from paramreg.graph.types import read_only
 from paramreg.kernels import loader
 
 WORD, INT32, FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
@@ -41,20 +39,6 @@ def helper(function: Callable[..., Any], **changes: Any) -> Callable[..., Any]:
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
     compiled: Callable[..., Any] = _numba.njit(**options | changes)(function)
     return compiled
-
-
-def uncounted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A `helper` that counts no references to arrays, since threads would fight over the count.
-
-    It cannot make or return arrays.
-    """
-    return helper(function, _nrt=False)
-
-
-def operand(array: Array, dtype: DType | None = None) -> Array:
-    """An input as an aligned, contiguous, read-only array, so that one compiled version serves."""
-    array = np.ascontiguousarray(array, dtype)
-    return read_only(array if array.flags.aligned else array.copy())
 
 
 def processor_features() -> list[str]:
@@ -197,37 +181,6 @@ def instruction(emit: Callable[..., Any]) -> Callable[..., Any]:
     return emit
 
 
-def closure_of(body: Callable[..., None]) -> Any:
-    """For `body(start, stop, *args)`, an instruction from `args` to two addresses.
-
-    They are those of a `PART` that calls `body`, and of the arguments for it.
-    """
-    compiled: Any = uncounted(body)
-    integer = _numba.types.int64
-
-    def typed(context: Any, args: Any) -> Any:
-        compiled.compile(kinds := (integer, integer, *args))
-        result = compiled.overloads[kinds]
-
-        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            stored = cgutils.alloca_once_value(builder, values[0])
-            function = ir.Function(builder.module, PART, f"part_of_{result.fndesc.mangled_name}")
-            inner = ir.IRBuilder(function.append_basic_block())
-            address, *bounds = function.args
-            given = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(address, stored.type)))
-            context.add_linking_libs([result.library])
-            context.call_internal_no_propagate(
-                inner, result.fndesc, result.signature, bounds + given
-            )
-            inner.ret_void()
-            addresses = [builder.ptrtoint(pointer, WORD) for pointer in (function, stored)]
-            return cgutils.pack_array(builder, addresses)
-
-        return _numba.types.UniTuple(integer, 2)(args), emit
-
-    return _numba.extending.intrinsic(typed)
-
-
 def at(builder: Any, address: Any, kind: Any = WORD) -> Any:
     """A pointer to the `kind` at an address."""
     return builder.inttoptr(address, kind.as_pointer())
@@ -249,29 +202,45 @@ def data(builder: Any, array_id: Any) -> Any:
 
 
 @_numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _pointer(typing: Any, address: Any) -> Any:
-    kind = _numba.types.voidptr(_numba.types.int64)
-    return kind, lambda context, builder, _, args: at(builder, args[0], ir.IntType(8))
+def floats(typing: Any, address: Any) -> Any:
+    """A pointer to float32, which can be indexed. It compiles much faster than an array."""
+    kind = _numba.types.CPointer(_numba.types.float32)(_numba.types.int64)
+    return kind, lambda context, builder, _, args: at(builder, args[0], FLOAT)
 
 
-@helper
-def floats(address: int, count: int) -> Any:
-    """The float32 array at an address."""
-    return numba.carray(_pointer(address), (count,), np.float32)
+@_numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def words(typing: Any, address: Any, count: Any) -> Any:
+    """A tuple of the int64 at an address. `count` is a constant."""
+    if not isinstance(count, _numba.types.IntegerLiteral):
+        return None  # numba then asks again, with the constant's value.
+    kind = _numba.types.UniTuple(_numba.types.int64, count.literal_value)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(at(builder, args[0], ir.ArrayType(WORD, kind.count)))
+
+    return kind(_numba.types.int64, count), emit
 
 
-@helper
-def words(address: int, shape: Any) -> Any:
-    """The int64 array at an address."""
-    return numba.carray(_pointer(address), shape, np.int64)
+@instruction
+def word(builder: Any, address: Any, place: Any) -> Any:
+    """An element of the array of int64 at an address."""
+    return builder.load(builder.gep(at(builder, address), [place]))
 
 
-@helper
-def integer(address: int, place: int, size: int) -> Any:
-    """An element of the array of int32 or int64 at an address."""
-    if size == 4:
-        return np.int64(numba.carray(_pointer(address), (place + 1,), np.int32)[place])
-    return words(address, place + 1)[place]
+@instruction
+def integer(builder: Any, address: Any, place: Any, size: Any) -> Any:
+    """An element of the array at an address, whose integers have a `size` of 4 or 8 bytes."""
+    start = builder.add(address, builder.mul(place, size))
+    low = builder.load(at(builder, start, INT32), align=1)
+    high = builder.load(at(builder, builder.add(start, builder.sub(size, WORD(4))), INT32), align=1)
+    wide = builder.or_(builder.zext(low, WORD), builder.shl(builder.zext(high, WORD), WORD(32)))
+    return builder.select(builder.icmp_signed("==", size, WORD(4)), builder.sext(low, WORD), wide)
+
+
+@instruction
+def store(builder: Any, address: Any, place: Any, value: Any) -> None:
+    """Set an element of the array of int64 at an address."""
+    builder.store(value, builder.gep(at(builder, address), [place]))
 
 
 def scratch(size: int) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -39,20 +39,27 @@ _NEXT_PART, _IS_ASLEEP, _WAKE_LOCK = (3 * _LINE + 8 * word for word in range(3))
 _STOPPED = -1  # In place of a job's number.
 
 
-def shared(body: Callable[..., None]) -> Callable[..., None]:
-    """From `body(start, stop, *args)`, a function of `(count, parts, *args)` for all of `count`.
+def run(
+    kernel: Callable[[], int],
+    count: int,
+    parts: int,
+    arrays: Sequence[Array],
+    numbers: Sequence[int],
+) -> None:
+    """Run a kernel over `count`, on words that are the addresses of `arrays` and then `numbers`.
 
-    The parts run at once and in any order, so they must write to different places. They cannot
-    raise.
+    The parts run at once and in any order, so they must write to different places.
     """
-    closure = machine.closure_of(body)
+    words = np.array([*map(id, arrays), *numbers], np.int64)
+    _run(board(), kernel(), id(words), len(arrays), count, min(parts, count))
 
-    def entry(board: int, count: int, parts: int, *args: Any) -> None:
-        function, arguments = closure(args)
-        run_parts(board, function, arguments, count, min(parts, count))
 
-    compiled = machine.cached(machine.named(entry, body))
-    return lambda *args: compiled(board(), *args)
+@machine.cached
+def _run(board: int, kernel: int, words: int, arrays: int, count: int, parts: int) -> None:
+    address = machine.data(words)
+    for place in range(arrays):
+        machine.store(address, place, machine.data(machine.word(address, place)))
+    run_parts(board, kernel, address, count, parts)
 
 
 def parts_for(elements: int) -> int:
@@ -72,7 +79,7 @@ def run_parts(board: int, function: int, arguments: int, count: int, parts: int)
         for part in range(parts):
             _do_part(function, arguments, count * part // parts, count * (part + 1) // parts)
         return
-    size = min(load(board + _SIZE), parts)
+    size = load(board + _SIZE) if load(board + _SIZE) < parts else parts
     for thread in range(size):
         exchange(board + _NEXT_PART + thread * _LINE, thread * parts // size)
     exchange(board + _FUNCTION, function)
@@ -83,8 +90,10 @@ def run_parts(board: int, function: int, arguments: int, count: int, parts: int)
     _wake(board, size)
     _work(board, np.int64(0))
     exchange(board + _OPEN_JOB, 0)
-    while load(board + _AT_WORK):
-        _await_change(board + _AT_WORK, max(load(board + _AT_WORK), 1))
+    busy = load(board + _AT_WORK)
+    while busy:
+        _await_change(board + _AT_WORK, busy)
+        busy = load(board + _AT_WORK)
     exchange(board + _IS_TAKEN, 0)
 
 
@@ -92,7 +101,7 @@ def run_parts(board: int, function: int, arguments: int, count: int, parts: int)
 def _work(board: int, thread: int) -> None:
     """Do this thread's share, whose data it may still have cached, and then help the others."""
     count, parts = load(board + _COUNT), load(board + _PARTS)
-    size = min(load(board + _SIZE), parts)
+    size = load(board + _SIZE) if load(board + _SIZE) < parts else parts
     function, arguments = load(board + _FUNCTION), load(board + _ARGUMENTS)
     for turn in range(size):
         owner = (thread + turn) % size
@@ -172,7 +181,7 @@ class _Pool:
         skipped = -self._memory.ctypes.data % _LINE
         self.board = self._memory.ctypes.data + skipped
         self._memory[(skipped + _SIZE) // 8] = size
-        for function in (_serve, _stop):  # Here, so that no worker or exit has to compile.
+        for function in (_run, _serve, _stop):  # Here, so that no worker or exit has to compile.
             function.compile((numba.types.int64,) * function.__code__.co_argcount)
         self._workers = [
             threading.Thread(target=_serve, args=(self.board, n), name="paramreg", daemon=True)

@@ -8,22 +8,17 @@ Columns are cut into panels as wide as a tile. A thread copies a stretch of a pa
 stack, and runs every row of A past it. Sums are taken in one order, whatever the threads do.
 """
 
-from typing import Any
-
 import numpy as np
 
 from paramreg.graph import Array
 from paramreg.graph.caches import BoundedCache
 from paramreg.graph.types import FLOAT32
 from paramreg.kernels import machine, tiles
-from paramreg.kernels.layouts import Layout, lay_out
-from paramreg.kernels.programs import OPERANDS, Call, Program
-from paramreg.kernels.tiles import AHEAD, HEIGHT, LANES, PITCH, WIDTH
+from paramreg.kernels.layouts import DEPTH, Layout, lay_out
+from paramreg.kernels.machine import word, words
+from paramreg.kernels.programs import Call, Program
+from paramreg.kernels.tiles import HEIGHT, LANES, PITCH, WIDTH
 
-#: The rows of B in a stretch of a panel.
-_DEPTH = 512
-#: A matrix of up to this many elements stays in the cache while panels pass.
-_CACHED = 1 << 16
 _FEW_ROWS = 16
 #: The program for each layout of operands, up to this many bytes in all.
 _programs = BoundedCache[Program](1 << 26)
@@ -79,134 +74,93 @@ def call(layout: Layout, row_biases: int = 0, adds: bool = False, is_packed: boo
 
     Without that room, panels are packed on the stack. With `is_packed`, an earlier call filled it.
     """
-    head = [*(table.shape[-1] for table in layout[:5]), row_biases, adds, is_packed]
-    details = np.concatenate([head, *[table.ravel() for table in layout]])
+    zeros = np.zeros(LANES, np.int64)  # For no bias, and for vectors that overrun a table.
+    tables = [*(np.ravel(table) for table in layout[:-1]), zeros]
+    numbers = [len(layout.a_rows), len(layout.a_lines), len(layout.b_lines) * (not is_packed)]
+    numbers += [row_biases, adds, is_packed, layout.is_transposed]
+    details = np.concatenate([[0] * len(tables), numbers, *tables])
+    starts = np.cumsum([len(tables) + len(numbers), *map(len, tables[:-1])])
+    details[: len(tables)] = details.ctypes.data + 8 * starts
     return Call(_multiply(), len(layout.parts), min(len(layout.parts), 256), details)
 
 
 def room_for_panels(layout: Layout) -> int:
     """The floats that B takes when packed, or 0 if several parts would pack one panel."""
-    if layout.groups.shape[1] > 1 or layout.parts[:, 1].any():
+    if layout.parts[:, [0, 4]].any():  # Some part is not of the first group, or the first rows.
         return 0
-    return int((len(layout.panels) - 1) * (layout.depths.shape[1] + LANES) + 1) * WIDTH
+    return int(layout.blocks[-1, 5]) // 4 + (DEPTH + LANES + 1) * WIDTH
 
 
-_panel_space = machine.scratch((_DEPTH + LANES) * PITCH)
-_ZEROS = np.zeros(AHEAD, np.int64)
-
-
-@machine.helper
-def _pack(panel: int, b: int, depths: Array, columns: Array, runs: Array) -> None:
-    """Copy B to `panel`, in order: each copy spills zeros, which the later ones overwrite."""
-    is_whole = runs[0] >= len(columns)
-    for k in range(len(depths)):
-        target, source, j = panel + k * PITCH, b + depths[k], 0
-        if is_whole:
-            for j in range(0, len(columns), LANES):
-                tiles.copy(target + 4 * j, source + columns[0] + 4 * j, len(columns) - j)
-            continue
-        while j < len(columns):
-            count = min(runs[np.uintp(j)], LANES, len(columns) - j)
-            tiles.copy(target + 4 * j, source + columns[np.uintp(j)], count)
-            j += count
-
-
-@machine.helper
-def _pack_transposed(panel: int, b: int, depths: Array, columns: Array, runs: Array) -> None:
-    for j in range(0, len(columns), LANES):
-        offsets, last, k = _address(columns, j), len(columns) - 1 - j, 0
-        while k < len(depths):
-            count = min(runs[k], LANES, len(depths) - k)
-            tiles.transpose(panel + k * PITCH + 4 * j, b + depths[k], offsets, last, count)
-            k += count
-
-
-@machine.helper
-def _address(table: Array, place: int) -> int:
-    return int(np.int64(table.ctypes.data) + table.itemsize * place)
-
-
-@machine.helper
-def _lines(offsets: Array, first: int) -> int:
-    """Where `AHEAD` offsets are, from `first` on or else the last ones."""
-    last = len(offsets) - AHEAD
-    return int(_address(offsets, min(first, last)) if last >= 0 else _address(_ZEROS, 0))
-
-
-@machine.helper
-def _table(address: int, rows: int, columns: int) -> tuple[Array, int]:
-    """The table at an address, and the address after it."""
-    return machine.words(address, (rows, columns)), address + 8 * rows * columns
-
-
-@machine.helper
-def _coming(a: int, b: int, tables: Any, tile: int, below: int, k: int, following: Any) -> Any:
-    """What a tile fetches ahead: A's next rows or, if B is larger, part of its next stretch."""
-    rows, depths, columns = tables
-    if rows.shape[1] > columns.shape[1] or tile * AHEAD >= WIDTH:
-        return a, _lines(rows[0], below), _address(depths[0], k)
-    return b, _lines(columns[0], following[0] + tile * AHEAD), _address(depths[1], following[1])
-
-
-@machine.helper
-def _sweep(
-    operands: Any, tables: Any, panel: int, bounds: Any, start: int, row_bias: int, is_packed: int
-) -> None:
-    """Run some rows of A past a packed stretch, adding `start` and `row_bias` unless they are 0."""
-    (a, b, c), (rows, depths, _), (top, bottom, j, width, k, depth) = operands, tables, bounds
-    is_last = k + depth == depths.shape[1]
-    following = (j + width, 0) if is_last else (j, min(k + depth, depths.shape[1] - depth))
-    i, count = top, -((top - bottom) // HEIGHT)
-    for tile in range(count):
-        height = (bottom - top) // count + (tile < (bottom - top) % count)
-        coming = _coming(a, b, tables, tile, i + height, k, following)
-        is_near = rows.shape[1] * depths.shape[1] <= _CACHED if coming[0] == a else is_packed != 0
-        tiles.multiply(
-            height, width, is_near, depth,
-            a, _address(rows[0], i), _address(depths[0], k), panel,
-            c, _address(rows[1], i), start if start else panel, width if start else 0,
-            row_bias + 4 * i if row_bias else _address(_ZEROS, 0),
-            coming[0], coming[1], coming[2],
-        )  # fmt: skip
-        i += height
+_panel_space = machine.scratch((DEPTH + LANES) * PITCH)
 
 
 @machine.kernel
 def _multiply(address: int, first_part: int, last_part: int) -> None:
-    a, b, c, row_bias, column_bias, room, details = machine.words(address, OPERANDS + 1)
-    count, height, depth, width, cuts, row_biases, adds, is_packed = machine.words(details, 8)
-    groups, after = _table(details + 8 * 8, 3, count)
-    rows, after = _table(after, 2, height)
-    depths, after = _table(after, 3, depth)
-    columns, after = _table(after, 3, width)
-    panels, after = _table(after, 1, cuts)
-    parts, after = _table(after, last_part, 5)
-    panel, stretch = _panel_space(), LANES * -(-depth // (LANES * -(-depth // _DEPTH)))
-    is_transposed = min(depths[2, 0], LANES) > min(2 * columns[2, 0], LANES)
+    a, b, c, row_bias, column_bias, room, details = words(address, 7)
+    a_rows, c_rows, a_depths, b_depths, b_columns, runs, a_lines, b_lines = words(details, 8)
+    blocks, parts, zeros, height, a_steps, b_steps = words(details + 64, 6)
+    row_biases, adds, is_packed, is_transposed = words(details + 112, 4)
+    panel = _panel_space()
     for part in range(first_part, last_part):
-        group, top, bottom, left, right = parts[part]
-        own_a, own_b = a + groups[0, group], b + groups[1, group]
+        group, in_a, in_b, in_c, top, bottom, first, last = words(parts + 64 * part, 8)
+        own_a, own_b, count = a + in_a, b + in_b, (bottom - top + HEIGHT - 1) // HEIGHT
         own_bias = row_bias + 4 * (group * height % row_biases) if row_biases else 0
-        for place in range(left, right):
-            j, end = panels[0, place], panels[0, place + 1]
-            target = c + groups[2, group] + columns[1, j]
-            for k in range(0, depth, stretch):
-                offsets = depths[1, k : k + stretch], columns[0, j:end]
-                if room:
-                    panel = (room + 63 & -64) + (place * (depth + LANES) + k) * PITCH
-                if is_transposed and not is_packed:
-                    _pack_transposed(panel, own_b, offsets[0], offsets[1], depths[2, k:])
-                elif not is_packed:
-                    _pack(panel, own_b, offsets[0], offsets[1], columns[2, j:])
-                start = target if k or adds else column_bias + 4 * j if column_bias else 0
-                bounds = top, bottom, j, end - j, k, len(offsets[0])
-                tables = rows, depths, columns
-                _sweep(
-                    (own_a, own_b, target),
-                    tables,
-                    panel,
-                    bounds,
-                    start,
-                    0 if k else own_bias,
-                    is_packed,
-                )
+        for block in range(first, last):
+            j, width, k, depth, at_c, at_room, next_a, next_b = words(blocks + 64 * block, 8)
+            depths, columns = b_depths + 8 * k, b_columns + 8 * j
+            if room:
+                panel = (room + 63 & -64) + at_room
+            if is_transposed and not is_packed:
+                _pack_transposed(panel, own_b, depths, depth, columns, width, runs + 8 * k)
+            elif not is_packed:
+                _pack(panel, own_b, depths, depth, columns, width, runs + 8 * j)
+
+            target = c + in_c + at_c
+            start = target if k or adds else column_bias + 4 * j if column_bias else 0
+            i = top
+            for tile in range(count):
+                below = top + (bottom - top) * (tile + 1) // count
+                if (tile + 1) * depth <= b_steps:
+                    coming, lines = own_b + next_b, b_lines + 8 * tile * depth
+                elif below < bottom:
+                    coming, lines = own_a + word(a_rows, below) + word(a_depths, k), a_lines
+                else:
+                    coming, lines = own_a + word(a_rows, top) + next_a, a_lines
+                tiles.multiply(
+                    below - i, width, lines == a_lines and a_steps == 0, depth,
+                    own_a, a_rows + 8 * i, a_depths + 8 * k, panel,
+                    target, c_rows + 8 * i, start if start else panel, width if start else 0,
+                    own_bias + 4 * i if own_bias and not k else zeros,
+                    coming, lines if a_steps or lines != a_lines else a_depths,
+                )  # fmt: skip
+                i = below
+
+
+@machine.helper
+def _pack(panel: int, b: int, depths: int, depth: int, columns: int, width: int, runs: int) -> None:
+    """Copy B to `panel`, in order: each copy spills zeros, which the later ones overwrite."""
+    is_scattered = width > 2 and word(runs, 0) == word(runs, 1) == 1
+    for k in range(depth):
+        target, source, j = panel + k * PITCH, b + word(depths, k), 0
+        # What was left in the last vector might be denormal, which would slow the whole tile.
+        tiles.copy(target + 4 * (width - 1 & -LANES), source, 0)
+        while j < width:
+            count = width - j if is_scattered or word(runs, j) > width - j else word(runs, j)
+            if is_scattered:
+                tiles.gather(target + 4 * j, source, columns + 8 * j, count)
+            else:
+                tiles.copy(target + 4 * j, source + word(columns, j), count)
+            j += count if count < LANES else LANES
+
+
+@machine.helper
+def _pack_transposed(
+    panel: int, b: int, depths: int, depth: int, columns: int, width: int, runs: int
+) -> None:
+    for j in range(0, width, LANES):
+        k = 0
+        while k < depth:
+            count = word(runs, k) if word(runs, k) < depth - k else depth - k
+            target = panel + k * PITCH + 4 * j
+            tiles.transpose(target, b + word(depths, k), columns + 8 * j, width - 1 - j, count)
+            k += count if count < LANES else LANES

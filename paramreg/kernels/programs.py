@@ -7,6 +7,7 @@ import numpy as np
 
 from paramreg.graph import Array
 from paramreg.kernels import machine, pool
+from paramreg.kernels.machine import data, store, word, words
 
 #: A kernel gets the address of some words: those of its operands, of its details, and one that
 #: it sets to refuse its input.
@@ -42,27 +43,28 @@ class Program:
 
     def compile(self) -> None:
         """Compile now what `run` needs."""
-        _run(pool.board(), self._table[:0], np.zeros(0, np.int64))
+        _run(pool.board(), 0, 0, 0)
 
     def run(self, ids: Array) -> bool:
         """Run on the arrays of these `id`s. False if a kernel refused."""
-        return bool(_run(pool.board(), self._table, ids))
+        return bool(_run(pool.board(), id(self._table), len(self._table), id(ids)))
 
 
 _words_space = machine.scratch(8 * (REFUSED + 1))
 
 
 @machine.cached
-def _run(board: int, table: Array, ids: Array) -> bool:
+def _run(board: int, table: int, calls: int, ids: int) -> bool:
     space = _words_space()
-    words = machine.words(space, REFUSED + 1)
-    words[REFUSED] = 0
-    for row in table:
-        words[DETAILS] = row[3]
+    store(space, REFUSED, 0)
+    for call in range(calls):
+        row = data(table) + 8 * (_HEAD + 2 * OPERANDS) * call
+        kernel, count, parts, details = words(row, _HEAD)
+        store(space, DETAILS, details)
         for operand in range(OPERANDS):
-            array, offset = row[_HEAD + 2 * operand], row[_HEAD + 2 * operand + 1]
-            words[operand] = machine.data(ids[array]) + offset if array >= 0 else 0
-        pool.run_parts(board, row[0], space, row[1], row[2])
-        if words[REFUSED]:
+            array, offset = words(row + 8 * (_HEAD + 2 * operand), 2)
+            store(space, operand, data(word(data(ids), array)) + offset if array >= 0 else 0)
+        pool.run_parts(board, kernel, space, count, parts)
+        if word(space, REFUSED):
             return False
     return True

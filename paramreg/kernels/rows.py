@@ -8,19 +8,10 @@ import numpy as np
 
 from paramreg.kernels import formulas, machine
 from paramreg.kernels.formulas import exp
-from paramreg.kernels.machine import floats, integer, words
+from paramreg.kernels.machine import floats, integer, store, word, words
 from paramreg.kernels.programs import DETAILS, REFUSED
 
-
-@machine.helper
-def _operands(address: int) -> Any:
-    return words(address, REFUSED + 1)
-
-
-@machine.helper
-def _number(details: int, place: int) -> Any:
-    """A detail that is a float."""
-    return floats(details + 8 * place, 1)[0]
+_ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 @functools.partial(machine.helper, fastmath=False)
@@ -36,15 +27,14 @@ def elementwise(name: str) -> Callable[[], int]:
     exact = machine.helper(formula, fastmath=False)  # So that it rounds as numpy does.
 
     def each(address: int, start: int, stop: int) -> None:
-        operands = _operands(address)
-        width, y_pitch, a_pitch, b_pitch = words(operands[DETAILS], 4)
-        number = _number(operands[DETAILS], 4)
-        if y_pitch == a_pitch == b_pitch == 4 * width:  # One long row does better than short ones.
+        y_at, a_at, b_at, _, _, _, details = words(address, 7)
+        width, y_pitch, a_pitch, b_pitch, is_dense = words(details, 5)
+        number = floats(details + 40)[0]
+        if is_dense:  # One long row does better than short ones.
             width, stop = width * (stop - start), start + 1
         for row in range(start, stop):
-            y = floats(operands[0] + row * y_pitch, width)
-            a = floats(operands[1] + row * a_pitch, width)
-            b = floats(operands[2] + row * b_pitch, width)
+            y = floats(y_at + row * y_pitch)
+            a, b = floats(a_at + row * a_pitch), floats(b_at + row * b_pitch)
             for j in range(width):
                 y[j] = exact(a[j], b[j], number)
 
@@ -54,15 +44,14 @@ def elementwise(name: str) -> Callable[[], int]:
 @machine.kernel
 def gather(address: int, start: int, stop: int) -> None:
     """Y is the rows of a table that some ids name."""
-    operands = _operands(address)
-    width, pitch, rows, id_size = words(operands[DETAILS], 4)
+    y_at, table, ids = words(address, 3)
+    width, pitch, rows, id_size = words(word(address, DETAILS), 4)
     for row in range(start, stop):
-        chosen = integer(operands[2], row, id_size)
+        chosen = integer(ids, row, id_size)
         if not 0 <= chosen < rows:
-            operands[REFUSED] = 1
+            store(address, REFUSED, 1)
             return
-        y = floats(operands[0] + 4 * width * row, width)
-        x = floats(operands[1] + pitch * chosen, width)
+        y, x = floats(y_at + 4 * width * row), floats(table + pitch * chosen)
         for j in range(width):
             y[j] = x[j]
 
@@ -70,62 +59,60 @@ def gather(address: int, start: int, stop: int) -> None:
 @machine.kernel
 def column_sums(address: int, start: int, stop: int) -> None:
     """Y is the sum of the rows of X."""
-    operands = _operands(address)
-    rows, pitch = words(operands[DETAILS], 2)
-    y = floats(operands[0] + 4 * start, stop - start)
-    y[:] = 0
+    y_at, x_at = words(address, 2)
+    rows, pitch = words(word(address, DETAILS), 2)
+    y = floats(y_at)
     for row in range(rows):
-        x = floats(operands[1] + pitch * row + 4 * start, len(y))
-        for j in range(len(y)):
-            y[j] += x[j]
+        x = floats(x_at + pitch * row)
+        for j in range(start, stop):
+            y[j] = y[j] + x[j] if row else x[j]
 
 
 @machine.kernel
 def total(address: int, start: int, stop: int) -> None:
     """Y is a number times the sum of the vector X."""
-    operands, found = _operands(address), 0.0
-    for value in floats(operands[1], words(operands[DETAILS], 1)[0]):
-        found += value
-    floats(operands[0], 1)[0] = found * _number(operands[DETAILS], 1)
+    y_at, x_at, _, _, _, _, details = words(address, 7)
+    found = 0.0
+    for j in range(word(details, 0)):
+        found += floats(x_at)[j]
+    floats(y_at)[0] = found * floats(details + 8)[0]
 
 
 @machine.kernel
 def softmax_loss(address: int, start: int, stop: int) -> None:
     """P is the softmax of each row of X, and L the cross entropy of each with its label."""
-    operands = _operands(address)
-    width, pitch, label_size = words(operands[DETAILS], 3)
+    p_at, losses, x_at, labels = words(address, 4)
+    width, pitch, label_size = words(word(address, DETAILS), 3)
     for row in range(start, stop):
-        p = floats(operands[0] + 4 * width * row, width)
-        x = floats(operands[2] + pitch * row, width)
-        label = integer(operands[3], row, label_size)
+        p, x = floats(p_at + 4 * width * row), floats(x_at + pitch * row)
+        label = integer(labels, row, label_size)
         if not 0 <= label < width:
-            operands[REFUSED] = 1
+            store(address, REFUSED, 1)
             return
-        largest, found = x[0], np.float32(0)
+        largest, found = x[0], _ZERO
         for j in range(width):
-            largest = max(largest, x[j])
+            largest = x[j] if x[j] > largest else largest
         for j in range(width):
             p[j] = exp(x[j] - largest)
         for j in range(width):
             found += p[j]
         for j in range(width):
             p[j] /= found
-        floats(operands[1], stop)[row] = np.log(found) + _difference(largest, x[label])
+        floats(losses)[row] = np.log(found) + _difference(largest, x[label])
 
 
 @machine.kernel
 def softmax_loss_gradient(address: int, start: int, stop: int) -> None:
     """dX is P, less one at each row's label, times a number and the loss's gradient."""
-    operands = _operands(address)
-    width, pitch, label_size = words(operands[DETAILS], 3)
-    share = _number(operands[DETAILS], 3) * floats(operands[3], 1)[0]
+    dx_at, p_at, labels, dloss, _, _, details = words(address, 7)
+    width, pitch, label_size = words(details, 3)
+    share = floats(details + 24)[0] * floats(dloss)[0]
     for row in range(start, stop):
-        dx = floats(operands[0] + 4 * width * row, width)
-        p = floats(operands[1] + pitch * row, width)
-        label = integer(operands[2], row, label_size)
+        dx, p = floats(dx_at + 4 * width * row), floats(p_at + pitch * row)
+        label = integer(labels, row, label_size)
         if not 0 <= label < width:
-            operands[REFUSED] = 1
+            store(address, REFUSED, 1)
             return
         for j in range(width):
             dx[j] = p[j] * share
-        dx[label] = (p[label] - np.float32(1)) * share
+        dx[label] = (p[label] - _ONE) * share

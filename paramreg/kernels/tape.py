@@ -76,7 +76,7 @@ class Tape:
 
     def _stand_in(self, x: Any) -> Array:
         require(isinstance(x, np.ndarray | np.generic) and x.dtype in (FLOAT32, INT32, INT64))
-        require(x.size and min(x.strides, default=0) >= 0 and x.flags.aligned)
+        require(x.size and all(step >= 0 and step % x.itemsize == 0 for step in x.strides))
         span = sum((size - 1) * step for size, step in zip(x.shape, x.strides)) // x.itemsize + 1
         return np.ndarray(x.shape, x.dtype, self.new((span,), x.dtype), strides=x.strides)
 
@@ -109,7 +109,8 @@ class Tape:
         y: Array = self.new(a.shape) if out is None else out
         require(b is None or b.shape == a.shape)
         matrices = [_matrix(x) for x in (y, a, a if b is None else b)]
-        details = matrices[0].shape[1], *[x.strides[0] for x in matrices], float(number)
+        width, pitches = matrices[0].shape[1], [x.strides[0] for x in matrices]
+        details = width, *pitches, set(pitches) == {4 * width}, float(number)
         self._add(rows.elementwise(formula)(), matrices[0].shape, details, matrices)
         return y
 

@@ -17,7 +17,6 @@ LANES, _VECTORS = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
 HEIGHT, WIDTH = 6, LANES * _VECTORS
 #: The bytes of one row of a packed panel.
 PITCH = 4 * WIDTH
-AHEAD = 8
 
 _VECTOR = ir.VectorType(FLOAT, LANES)
 _INDICES = ir.VectorType(INT32, LANES)
@@ -80,6 +79,18 @@ def copy(builder: Any, target: Any, source: Any, count: Any) -> None:
 
 
 @machine.instruction
+def gather(builder: Any, target: Any, source: Any, offsets: Any, count: Any) -> None:
+    """Write a vector of the floats at `count` of the `offsets`, and then zeros."""
+    kind, mask = ir.VectorType(WORD, LANES), _first(builder, count)
+    steps = builder.load(at(builder, offsets, kind), align=8)
+    addresses = builder.add(_splat(builder, source), steps)
+    pointers = builder.inttoptr(addresses, ir.VectorType(FLOAT.as_pointer(), LANES))
+    name = f"llvm.masked.gather.v{LANES}f32.v{LANES}p0f32"
+    args = pointers, INT32(1), mask, _VECTOR(None)
+    _store(builder, machine.call(builder, name, _VECTOR, *args), target)
+
+
+@machine.instruction
 def transpose(builder: Any, target: Any, source: Any, offsets: Any, last: Any, count: Any) -> None:
     """Write a square whose columns are the `count` floats at each of `offsets[: last + 1]`."""
     mask, vectors = _first(builder, count), []
@@ -111,8 +122,8 @@ def multiply(builder: Any, height: Any, width: Any, is_near: Any, *operands: Any
     for rows, columns in itertools.product(range(1, HEIGHT + 1), range(_VECTORS + 1)):
         choice.add_case(WORD(columns * HEIGHT + rows), block := builder.append_basic_block())
         builder.position_at_end(block)
-        coming = operands[-3:] if columns else ()
-        _tile(builder, rows, columns or _VECTORS, width, *operands[:-3], *coming)
+        coming = operands[-2:] if columns else ()
+        _tile(builder, rows, columns or _VECTORS, width, *operands[:-2], *coming)
         builder.branch(end)
     builder.position_at_end(end)
 
@@ -137,8 +148,7 @@ def _tile(
     """C = A · panel + start + row_bias. The plural operands are tables of offsets in bytes.
 
     `start` is C itself or one row for all, and counts as zero from `start_width` on. Meanwhile,
-    `AHEAD` rows of A or columns of B that are `coming` are fetched into the cache: their matrix,
-    and the tables of those lines and of their depths.
+    what is `coming` is fetched into the cache: an address, and an offset from it for each step.
     """
     places = list(map(WORD, range(rows)))
     lines = [at(builder, builder.add(a, _entry(builder, a_rows, i)), ir.IntType(8)) for i in places]
@@ -157,8 +167,7 @@ def _tile(
     first = builder.gep(at(builder, panel, _VECTOR), [builder.mul(k, WORD(_VECTORS))])
     right = [builder.load(builder.gep(first, [WORD(j)])) for j in range(columns)]
     if coming:
-        line = builder.add(coming[0], _entry(builder, coming[1], builder.and_(k, WORD(AHEAD - 1))))
-        machine.emit_prefetch(builder, builder.add(line, _entry(builder, coming[2], k)))
+        machine.emit_prefetch(builder, builder.add(coming[0], _entry(builder, coming[1], k)))
     sums = []
     for line, bias, row in zip(lines, biases, carried):
         element = builder.bitcast(builder.gep(line, [offset]), FLOAT.as_pointer())

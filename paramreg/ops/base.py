@@ -121,8 +121,8 @@ class Operator:
         """
         raise NotImplementedError
 
-    def prepare(self, *inputs: Any) -> None:
-        """Internal: for an operator with `updates`, do slow setup while stopping is harmless."""
+    def prepare(self, *inputs: TensorType) -> None:
+        """Internal: do slow setup before a run starts, while stopping is still harmless."""
 
     def record(self, tape: "kernels.Tape", *inputs: Any, **_: Any) -> Any:
         """Internal: do what `run` does, but through a tape, on float32."""

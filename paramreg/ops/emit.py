@@ -55,7 +55,7 @@ class Emitter:
     ) -> Any:
         """Add an operator of type `kind`."""
         count, names = (outputs, ()) if isinstance(outputs, int) else (len(outputs), tuple(outputs))
-        least = _least_outputs(kind)
+        least = _least_outputs(lookup(kind).outputs)
         while len(names) < count or len(names) < least:
             names += (self.fresh(),)
         self.ops.append(
@@ -71,8 +71,8 @@ class Emitter:
 
 
 @functools.cache
-def _least_outputs(kind: str) -> int:
-    return sum(slot.mark in ("", "~") for slot in lookup(kind).signature()[1])
+def _least_outputs(outputs: str) -> int:
+    return sum(word[-1] not in "?*+" for word in outputs.split())
 
 
 class Backward(Emitter):

@@ -7,17 +7,24 @@ import numpy as np
 
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph import UNKNOWN, Op, TensorType, Versions
+from paramreg.graph.caches import BoundedCache
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.base import in_operator
 from paramreg.ops.shapes import Tensor
 
-_REMEMBERED = 1 << 14
-_known: dict[object, tuple[TensorType, ...]] = {}
+_known = BoundedCache[tuple[TensorType, ...]](1 << 14)
 
 
 def args_key(args: Mapping[str, Any]) -> Hashable:
-    """Equal for equal arguments; tells 1 from 1.0. Hashing it fails if they hold an array."""
-    return (*args.items(), *map(type, args.values())) if args else ()
+    """Equal only for the same arguments. Hashing it fails if they hold an array."""
+    return (*args, *map(_exact, args.values()))
+
+
+def _exact(value: Any) -> Any:
+    """Unlike the value itself, this tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if type(value) is tuple:
+        return tuple(map(_exact, value))
+    return type(value), float(value).hex() if isinstance(value, float | np.floating) else value
 
 
 def infer_op(op: Op, inputs: tuple[TensorType, ...]) -> tuple[TensorType, ...]:
@@ -34,9 +41,7 @@ def infer_op(op: Op, inputs: tuple[TensorType, ...]) -> tuple[TensorType, ...]:
     except TypeError:
         return _infer(op, bind(op), inputs)
     if outputs is None:
-        if len(_known) >= _REMEMBERED:
-            _known.clear()
-        outputs = _known[key] = _infer(op, bind(op), inputs)
+        outputs = _known.keep(key, _infer(op, bind(op), inputs))
     return outputs
 
 

@@ -14,24 +14,32 @@ from paramreg.passes.flow import Flow, Node
 #: With fewer elements than this in all its results, and fewer multiplications than that, a net is
 #: not worth the second and the 120 MiB that numba takes to load.
 _LEAST_TOTAL, _LEAST_MULTIPLICATIONS = 1 << 19, 1 << 22
-#: A matrix of this many elements is beyond the cache, where BLAS does about as well.
+#: A matrix of this many elements is beyond the cache, where BLAS does nearly as well.
 _BULK = 1 << 20
+#: Inference that uses each element of such matrices fewer times than this mostly waits for memory.
+_FEW_USES = 128
 _PRODUCTS = ("FC", "MatMul", "BatchMatMul", "Conv")
 
 
 def suits_blas(flow: Flow) -> bool:
-    """Whether a net is too small, or its matrices too large, to gain from compiled products.
+    """Whether a net would gain too little from compiled products to pay for loading numba.
 
-    A net's products all go one way, since the threads of each kind would spin on the cores that
-    the others need.
+    That is so if it is small, if it mostly multiplies matrices by vectors, or if its matrices are
+    large. A net's products all go one way, since the threads of each kind would spin on the cores
+    that the others need.
     """
     products = _products(flow)
+    works = [_multiplications(flow, node) for node in products]
     if _is_small(flow):  # Unless sizes are unknown until the run.
-        return all(_multiplications(flow, node) for node in products)
-    return bool(products) and all(
-        not node.op.type.startswith("Conv") and max(map(flow.size, node.reads)) >= _BULK
-        for node in products
-    )
+        return all(works)
+    if not products or any(node.op.type.startswith("Conv") for node in products):
+        return False
+    matrices = [max(node.reads[:2], key=flow.size) for node in products]
+    sizes = list(map(flow.size, matrices))
+    if min(sizes) >= _BULK or (all(works) and sum(works) < 2 * sum(sizes)):
+        return True
+    bulk = sum(size for size in map(flow.size, set(matrices)) if size >= _BULK)
+    return sum(works) < _FEW_USES * bulk and not any(node.is_gradient for node in flow.nodes)
 
 
 def _products(flow: Flow) -> list[Node]:

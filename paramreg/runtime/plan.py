@@ -1,5 +1,6 @@
 """A net compiled once into bound kernels, and its execution."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ import numpy as np
 from paramreg import kernels
 from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean
 from paramreg.graph import Graph, Op, TensorType, Versions
+from paramreg.graph.caches import BoundedCache
+from paramreg.graph.interrupts import interrupt_deferred
 from paramreg.graph.types import read_only
 from paramreg.ops import OPERATORS, bind
 from paramreg.ops.base import in_operator
@@ -21,7 +24,8 @@ from paramreg.passes.tapes import suits_blas
 from paramreg.runtime.cells import Cell, Store
 from paramreg.runtime.replay import Replayer
 
-_CHECKED_SHAPES = 256
+#: How many combinations of input shapes a plan keeps as checked, and how many lists of steps.
+_CHECKED_SHAPES, _VARIANTS = 1 << 12, 1 << 7
 
 
 class _Step(NamedTuple):
@@ -51,6 +55,7 @@ class Plan:
 
     Writes wait until the first update in place, and that waits for every check of the input, so
     a refused run changes nothing. If a run fails after that point, the store is marked as torn.
+    From then on, a first Ctrl-C waits for the end of the run.
     """
 
     def __init__(
@@ -69,8 +74,8 @@ class Plan:
         #: The blobs that a run needs from outside.
         self.inputs = tuple(self._flow.inputs)
         self._is_random = any(node.is_random for node in self._flow.nodes)
-        self._by_ranks: dict[tuple[Any, ...], tuple[Flow, list[_Step]]] = {}
-        self._by_shapes: dict[tuple[Any, ...], tuple[Flow, list[_Step]]] = {}
+        self._by_sizes = BoundedCache[tuple[Flow, list[_Step]]](_VARIANTS)
+        self._by_shapes = BoundedCache[tuple[Flow, list[_Step]]](_CHECKED_SHAPES)
         self._memories: dict[int, dict[str, Any]] = {}
 
     def run(
@@ -92,7 +97,7 @@ class Plan:
                 execution.slots[value], execution.homes[value] = cells[name].read(), cells[name]
         token = kernels.is_left_to_blas.set(flow.suits_blas)
         try:
-            with np.errstate(all="ignore"), environment.limiting_memory():
+            with execution.exits, np.errstate(all="ignore"), environment.limiting_memory():
                 execution.run(steps, self._is_random)
         finally:
             kernels.is_left_to_blas.reset(token)
@@ -100,7 +105,7 @@ class Plan:
         return {name: result for name, result in results.items() if result is not None}
 
     def _compiled(self, values: Sequence[Any]) -> tuple[Flow, list[_Step]]:
-        """The steps for inputs of these ranks, once their very shapes passed the shape rules."""
+        """The steps for inputs of about these sizes, once their shapes passed the shape rules."""
         shapes = tuple([(getattr(v, "shape", None), getattr(v, "dtype", None)) for v in values])
         compiled = self._by_shapes.get(shapes)
         if compiled is None:
@@ -108,12 +113,9 @@ class Plan:
             exact = self._flow.infer(dict(zip(self.inputs, types)))
             ranks = tuple(TensorType(t.shape and (None,) * len(t.shape), t.dtype) for t in types)
             flow = self._flow.typed(exact)
-            compiled = self._by_ranks.get(key := (ranks, *flow.sizes))
-            if compiled is None:
-                compiled = self._by_ranks[key] = self._compile(flow)
-            if len(self._by_shapes) >= _CHECKED_SHAPES:
-                self._by_shapes.clear()
-            self._by_shapes[shapes] = compiled
+            key = ranks, *flow.sizes
+            compiled = self._by_sizes.get(key) or self._by_sizes.keep(key, self._compile(flow))
+            self._by_shapes.keep(shapes, compiled)
         return compiled
 
     def _compile(self, flow: Flow) -> tuple[Flow, list[_Step]]:
@@ -133,7 +135,11 @@ class Plan:
             if node.op.seed is None and self._seed is not None:
                 node = node._replace(op=node.op._replace(seed=self._seed))
             wanted = tuple([value in needed for value in node.writes])
-            kernel = Replayer(node).run if node.parts else bind(node.op, wanted).run
+            if node.parts:
+                kernel: Callable[..., Any] = Replayer(node).run
+            else:
+                kernel = (operator := bind(node.op, wanted)).run
+                operator.prepare(*[flow.types[value] for value in node.reads])
             writes = tuple([value if value in needed else -1 for value in node.writes])
             is_special = bool(node.definition.takes_context or node.definition.updates)
             is_special |= not flow.stores.keys().isdisjoint(node.writes)
@@ -156,7 +162,8 @@ class _Execution:
         self._environment, self._memories = environment, memories
         self._pending: dict[str, Cell] = {}
         self._latest: dict[str, int] = {}
-        self._has_changed = False
+        self._has_changed = self._is_writing = False
+        self.exits = contextlib.ExitStack()
 
     def run(self, steps: Sequence[_Step], is_random: bool) -> None:
         slots, was_torn = self.slots, self._store.torn
@@ -198,9 +205,10 @@ class _Execution:
                 home = self.homes.get(node.reads[source])
                 written = self._stores.get(node.writes[target]) if target < len(writes) else None
                 if home is not None and written == op.inputs[source]:
-                    inputs[source] = None
+                    self._begin_writing()
+                    inputs[source], changes_store = None, True
                     inputs[source] = home.take()
-                    changes_store = self._store.torn = True
+                    self._store.torn = True
                 else:
                     inputs[source] = np.array(inputs[source])
         if definition.takes_context:
@@ -228,8 +236,14 @@ class _Execution:
         if changes_store or self._has_changed:
             self._commit()
 
+    def _begin_writing(self) -> None:
+        if not self._is_writing:
+            self._is_writing = True
+            self.exits.enter_context(interrupt_deferred())
+
     def _commit(self) -> None:
         if self._pending:
+            self._begin_writing()
             self._has_changed = self._store.torn = True
             self._store.cells.update(self._pending)
             self._pending.clear()

@@ -14,7 +14,7 @@ from tests.support.single import call
 pytest.importorskip("numba")
 if not kernels.available():
     pytest.skip("compiled loops are off", allow_module_level=True)
-from paramreg.kernels import formulas, pool, tiles, updates
+from paramreg.kernels import formulas, machine, pool, tiles, updates
 
 
 @pytest.fixture
@@ -207,11 +207,8 @@ def test_record_does_what_run_does(name):
 
 def test_the_walks_of_two_rules_have_different_names(monkeypatch):
     """Else, if separate processes cached them, a third could link both to the first one's code."""
-    names = set()
-    monkeypatch.setattr(pool, "shared", lambda body: names.add(body.__qualname__) or (lambda *_: 0))
-    for rule in ("momentum", "momentum_steps"):
-        updates.compiled.__wrapped__(rule)
-    assert len(names) == 2
+    monkeypatch.setattr(machine, "kernel", lambda function: function.__qualname__)
+    assert updates.loop.__wrapped__("momentum") != updates.loop.__wrapped__("momentum_steps")
 
 
 def test_a_huge_window_takes_only_the_time_of_its_input(twins):

@@ -73,7 +73,7 @@ def test_activations_die_after_their_last_use():
 def kinds_run(ws):
     """The operators of the plans that a workspace has compiled."""
     calls = [call for calls in ws._calls.values() for call in calls.values()]
-    return [s.node.op.type for c in calls for _, steps in c.plan._by_ranks.values() for s in steps]
+    return [s.node.op.type for c in calls for _, steps in c.plan._by_sizes.values() for s in steps]
 
 
 def test_stacking_leaves_one_product_for_a_shared_weight_s_gradient():

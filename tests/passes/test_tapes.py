@@ -204,6 +204,8 @@ def run_ops(ops, feeds):
         ("MaxPoolGradient", [(9, 64, 9, 9), (9, 64, 8, 8), (9, 2, 8, 8)], 1, {"kernel": 2}),
         ("SparseLengthsWeightedSum", [(9, 64), 5, 900, 900], 1, {}),
         ("LengthsSumGradient", [(5, 64), 900], 1, {}),
+        ("Adagrad", [(99, 99), 9, (99, 99), 1], 2, {}),
+        ("FusedBatchNorm", [(2, 64, 40, 40), 3, 3, 3, 3], 1, {}),
         ("SparseAdagrad", [(9, 64), (9, 64), 999, (900, 64), 1], 2, {}),
         ("Adagrad", [(900, 64), (900, 64), (1800, 64), 1], 2, {}),
     ],
@@ -254,4 +256,17 @@ def test_a_net_of_large_products_spares_the_memory_of_numba(width, is_compiled, 
         x = model.net.Relu(layers.fc(model, x, name, width))
     train = optim.SGD(0.1).minimize(model, model.net.SumElements(x))
     pr.Workspace(model).run(train, {"x": np.ones((128, width), "f")})
+    assert bool(loaded) == is_compiled
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "is_compiled"),
+    [(1, 512, False), (8, 512, True), (64, 1024, False), (256, 1024, True)],
+)
+def test_inference_on_few_rows_is_left_to_blas(rows, width, is_compiled, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(kernels.loader, "load", lambda _: loaded.append(True))
+    model = pr.ModelHelper("attends")
+    y = layers.multi_head_attention(model, model.input("x", (1, None, width)), "attention", 8)
+    pr.Workspace(model).run(model.net, {"x": np.ones((1, rows, width), "f")}, y)
     assert bool(loaded) == is_compiled

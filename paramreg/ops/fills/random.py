@@ -13,7 +13,7 @@ from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
 from paramreg.ops.fills.constant import Fill
-from paramreg.ops.fills.random_blocks import FRACTION, RandomFill, fractions
+from paramreg.ops.fills.random_blocks import FRACTION, RandomFill, check_stream, fractions, integers
 from paramreg.ops.shapes import require
 
 
@@ -67,11 +67,15 @@ class UniformIntFill(UniformFill):
     min: int = 0
     max: int = 1
 
+    def setup(self) -> None:
+        super().setup()
+        require(self.min >= -(2**31) and self.max < 2**31, "min and max must fit in int32")
+
     def result_dtype(self) -> DType:
         return INT32
 
     def draw(self, generator: Any, shape: Ints, out: Array) -> None:
-        out[:] = generator.integers(self.min, self.max + 1, out.size)
+        out[:] = integers(generator, self.max + 1 - self.min, out.size) + self.min
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
@@ -109,6 +113,7 @@ class XavierFill(RandomFill):
 class GaussianFill(RandomFill):
     """Normal with `mean` and `std`."""
 
+    method = "float32 normal"
     mean: float = 0.0
     std: float = 1.0
 
@@ -134,6 +139,8 @@ class _MatrixFill(Fill):
 @register_op
 class MSRAFill(_MatrixFill, RandomFill):
     """Normal with a deviation of sqrt(2 / fan-out), where the fan-out is size over `shape[1]`."""
+
+    method = "float32 normal"
 
     def draw(self, generator: Any, shape: Ints, out: Array) -> None:
         _normal(generator, 0, math.sqrt(2 * shape[1] / math.prod(shape)), out)
@@ -166,6 +173,7 @@ class OrthogonalFill(_MatrixFill):
 
     def fill(self, context: Context, shape: Ints) -> Array:
         rows, columns = shape[0], math.prod(shape[1:])
+        check_stream("float64 normal")
         basis = context.generator().standard_normal((min(rows, columns), max(rows, columns)))
         # Gram-Schmidt in einsum's own loops: LAPACK's QR rounds differently on other thread counts.
         for index, vector in enumerate(basis):
@@ -197,6 +205,7 @@ class UniqueUniformFill(Fill):
     def fill(self, context: Context, shape: Ints, *avoid: Array) -> Array:
         size, span = math.prod(shape), self.max - self.min + 1
         banned = np.concatenate([np.empty(0, np.int64), *[ids.ravel() for ids in avoid]])
+        check_stream("distinct")
         drawn = context.generator().choice(span, min(span, size + banned.size), False) + self.min
         allowed = drawn[~np.isin(drawn, banned)][:size]
         require(allowed.size == size, f"only {allowed.size} values are left for {size} places")

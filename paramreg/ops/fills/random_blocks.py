@@ -5,12 +5,14 @@ number, so any part of a tensor can be made alone, on any number of threads, wit
 A fill that has only Caffe2's `random_seed` reproduces Caffe2's stream instead.
 """
 
+import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 
+from paramreg.errors import warn
 from paramreg.graph import Array, DType
 from paramreg.graph.streams import STREAM_ARGUMENT
 from paramreg.graph.threads import thread_count
@@ -48,26 +50,69 @@ class _Twister:
         out[0::2] = radius * np.cos(angle)
         out[1::2] = (radius * np.sin(angle))[: out.size // 2]
 
-    def integers(self, low: int, high: int, size: int) -> Array:
-        return self._words(size).astype(np.int64) % (high - low) + low
+    def integers(self, span: int, count: int) -> Array:
+        return self._words(count).astype(np.int64) % span
 
 
 def fractions(generator: Any, count: int) -> Array:
     """Uniform numbers below 1, as integer multiples of `FRACTION`.
 
-    They are those of `Generator.random` for float32, which takes twice as long.
+    They are the top 24 bits of each half of the generator's words, low half first.
     """
     if isinstance(generator, _Twister):
         return generator.fractions(count)
-    words: Array = generator.bit_generator.random_raw(-(-count // 2)).view(np.uint32)[:count]
+    words = _halves(generator, count)[:count]
     words >>= 8
     return words.view(np.int32)
+
+
+def integers(generator: Any, span: int, count: int) -> Array:
+    """Uniform integers below a `span` of at most 2³², by Lemire's method."""
+    if isinstance(generator, _Twister):
+        return generator.integers(span, count)
+    found = np.empty(0, np.uint64)
+    while len(found) < count:
+        products = _halves(generator, count - len(found)) * np.array([span], np.uint64)
+        found = np.append(found, products[products.astype(np.uint32) >= 2**32 % span])
+    return (found[:count] >> 32).astype(np.int64)
+
+
+def _halves(generator: Any, least: int) -> Array:
+    words: Array = generator.bit_generator.random_raw(-(-least // 2))
+    return words.view(np.uint32)
+
+
+#: numpy promises its raw bits, but not what `Generator` makes of them (NEP 19). So for each
+#: method in use: a draw from SFC64(0), and the sum of its values, weighted by their places.
+_GOLDEN: dict[str, tuple[Callable[[Any], Array], float]] = {
+    "float32 normal": (lambda g: g.standard_normal(8192, FLOAT32), -63.058472),
+    "float64 normal": (lambda g: g.standard_normal(8192), -35.008978),
+    "distinct": (
+        lambda g: np.append(g.choice(100, 50, False), g.choice(20000, 1000, False)),
+        5286635.749524,
+    ),
+}
+
+
+@functools.cache
+def check_stream(kind: str) -> None:
+    """Warn once if this numpy draws other numbers of a `kind` than saved init nets expect."""
+    draw, expected = _GOLDEN[kind]
+    values = draw(np.random.Generator(np.random.SFC64(0)))
+    if abs(np.mean(values * np.arange(values.size)) - expected) > 1e-3:
+        warn(
+            f"numpy {np.__version__} draws other {kind} numbers than paramreg's random stream "
+            "has, so first values differ from those of the same seed elsewhere. Install an "
+            "earlier numpy, or load the values from a checkpoint."
+        )
 
 
 class RandomFill(ElementwiseFill):
     """A fill whose subclasses say how one block is drawn."""
 
     is_random = True
+    #: What it draws through a method of numpy's `Generator`, as `check_stream` calls that.
+    method: ClassVar[str] = ""
 
     def draw(self, generator: Any, shape: Ints, out: Array) -> None:
         """Fill `out`, one block or less of a tensor of `shape`."""
@@ -81,6 +126,8 @@ class RandomFill(ElementwiseFill):
                 self.draw(twister, shape, result[first : first + BLOCK])
             return result[start:] if start else result
 
+        if self.method:
+            check_stream(self.method)
         key, size = context.key(), math.prod(shape)
         result = np.empty(stop - start, self.result_dtype())
 

@@ -1,6 +1,5 @@
 """Caffe2's two ways to align operands: numpy's, and the legacy one under `broadcast=1`."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -76,7 +75,6 @@ class Aligned(Operator):
         return a
 
 
-@functools.lru_cache(1 << 10)
 def _covers(own: Shape | None, other: Shape | None) -> bool:
     if own is None or other is None or len(own) < len(other):
         return False

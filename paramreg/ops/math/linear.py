@@ -23,6 +23,8 @@ from paramreg.ops.shapes import (
     same_dim,
 )
 
+_LARGE, _FEW_ROWS = 1 << 18, 64
+
 
 def as_matrix(x: Array, axis: int) -> Array:
     """`x` flattened before and from `axis`."""
@@ -38,10 +40,24 @@ def product(a: Array, b: Array, bias: Array | None = None) -> Array:
     elif a.ndim > 1 < b.ndim and (compiled := kernels.matmul(a, b, bias)) is not None:
         return compiled
     else:
-        y = _for_blas(a) @ _for_blas(b)
+        y = _through_blas(_for_blas(a), _for_blas(b))
     if bias is not None:
         y += bias
     return y
+
+
+def _through_blas(a: Array, b: Array) -> Any:
+    """`a @ b`. With few rows and a large `b`, most of the time goes into packing `b`."""
+    if b.ndim != 2 or a.ndim < 2 or b.size < _LARGE:
+        return a @ b
+    rows = as_matrix(a, -1)
+    if len(rows) <= 2:  # Products with a vector pack nothing.
+        y = rows[:, None] @ b
+    elif len(rows) <= _FEW_ROWS:  # OpenBLAS packs its left operand more quickly.
+        y = np.ascontiguousarray((b.T @ rows.T).T)
+    else:
+        y = rows @ b
+    return y.reshape(*a.shape[:-1], b.shape[1])
 
 
 def _for_blas(x: Array) -> Array:
@@ -172,14 +188,16 @@ class FCTransposedGradient(_FullyConnected):
     outputs = "dW db dX?"
 
     def setup(self) -> None:
-        self.plain = FCGradient({"axis": self.axis}, 3, self.n_outputs, self.wanted)
+        self.plain = FCGradient({"axis": self.axis}, 3, self.n_outputs, (False, *self.wanted[1:]))
 
     def infer(self, x: Tensor, w: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
         return w, Tensor((count(w.shape[self.axis_w :]),), require_float(x, w, dy)), x
 
     def run(self, x: Array, w: Array, dy: Array) -> tuple[Any, ...]:
-        dw, *others = self.plain.run(x, as_matrix(w, self.axis_w).T, dy)
-        return None if dw is None else dw.T.reshape(w.shape), *others
+        rows, weights = as_matrix(x, self.axis), as_matrix(w, self.axis_w)
+        dy = dy.reshape(len(rows), weights.shape[1])
+        dw = product(rows.T, dy).reshape(w.shape) if self.wanted[0] else None
+        return dw, *self.plain.run(x, weights.T, dy)[1:]
 
     def gradient(self, g: Backward) -> Gradients:
         x, w, dy = g.inputs

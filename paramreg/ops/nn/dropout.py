@@ -7,11 +7,12 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, Op
-from paramreg.graph.types import BOOL
+from paramreg.graph.types import BOOL, FLOAT32
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
 from paramreg.ops.emit import Backward, Gradients
+from paramreg.ops.fills.random_blocks import FRACTION, fractions
 from paramreg.ops.shapes import (
     Tensor,
     require_float,
@@ -60,7 +61,8 @@ class Dropout(_Dropout):
     def run(self, context: Context, x: Array) -> tuple[Any, ...]:
         if self.is_test:
             return x, np.ones(x.shape, BOOL) if any(self.wanted[1:]) else None
-        mask = np.greater_equal(context.generator().random(x.shape, np.float32), self.ratio)
+        drawn = fractions(context.generator(), x.size).astype(FLOAT32).reshape(x.shape)
+        mask = np.greater_equal(drawn * FRACTION, self.ratio)
         return self.masked(x, mask), mask
 
     def gradient(self, g: Backward) -> Gradients:

@@ -7,7 +7,7 @@ import numpy as np
 
 from paramreg import kernels
 from paramreg.errors import ParamregError
-from paramreg.graph import Array, DType
+from paramreg.graph import Array, DType, TensorType
 from paramreg.graph.types import FLOAT32, FLOAT64
 from paramreg.ops.base import Operator
 from paramreg.ops.control.counters import require_counter
@@ -106,10 +106,11 @@ class Update(Operator):
     def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
         return [dtypes[i] for i in self._sources()]
 
-    def prepare(self, *inputs: Any) -> None:
-        if rule := self.compiled_rule(any(self.wanted[i] for i in self._by_products)):
-            state = [inputs[source] for source in self._state.values()]
-            kernels.prepare_update(rule, inputs[self._grad], state)
+    def prepare(self, *inputs: TensorType) -> None:
+        rule = self.compiled_rule(any(self.wanted[i] for i in self._by_products))
+        shape, dtype = inputs[self._grad]
+        if rule and shape and dtype == FLOAT32:
+            kernels.prepare_update(rule, count(shape) or 0)
 
     def run(self, *inputs: Array) -> tuple[Array | None, ...]:
         grad = np.asarray(inputs[self._grad])
