@@ -4,9 +4,12 @@ import argparse
 import compileall
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 from benchmarks import detectors
@@ -15,90 +18,158 @@ ROOT = Path(__file__).parents[1]
 PEERS = Path(os.environ.get("PARAMREG_PEERS", Path.home() / ".cache" / "paramreg-peers"))
 NATIVE = [sys.executable, "-m", "benchmarks.with_native"]
 PORTED = [sys.executable, "-m", "paramreg.caffe2", "-m", "benchmarks.with_caffe2"]
+LANGUAGE = [sys.executable, "-m", "benchmarks.language"]
 MODULE = [sys.executable, "-m", "benchmarks.with_module"]
 CAFFE2 = [PEERS / "caffe2/bin/python", "-m", "benchmarks.with_caffe2"]
 TORCH = [PEERS / "torch/bin/python", "-m", "benchmarks.with_torch"]
+# What goes before a command to run it without the `fast` extra, and with no kernel compiled yet.
+PLAIN, COLD = ["env", "PARAMREG_FAST=0"], ["env", "NUMBA_CACHE_DIR={empty}"]
 
 GRAPHS = ["build", "backward", "clone"]
 TRAINING = ["train_siamese", "train_rnn", "train_sparse"]
+INFERENCE = ["resnet50", "albert"]
+GPT2 = {"decode": "transformers", "train_lora": "peft"}
 MEMORY = ["memory_training", "memory_inference"]
 # Per workload: each peer's name, its command, and the suffix of the workload's name there.
 WORKLOADS = {
     **{name: [("Caffe2", CAFFE2, "")] for name in [*GRAPHS, "init", "export", "load"]},
     **{name: [("Caffe2", CAFFE2, ""), ("PyTorch", TORCH, "")] for name in TRAINING + MEMORY},
-    **{
-        n: [("PyTorch", TORCH, ""), ("ONNX Runtime", NATIVE, "_onnx")]
-        for n in ("resnet50", "albert")
-    },
+    **{n: [("PyTorch", TORCH, ""), ("ONNX Runtime", NATIVE, "_onnx")] for n in INFERENCE},
+    **{name: [(peer, TORCH, "")] for name, peer in GPT2.items()},
     "open_checkpoint": [("torch.load", TORCH, ""), ("safetensors", TORCH, "_safetensors")],
 }
 if detectors.FOLDER.is_dir():
     WORKLOADS |= {name: [("Caffe2", CAFFE2, "")] for name in detectors.WORKLOADS}
+# The least ratio to a peer: for both APIs, or for the native one and for Caffe2's.
+FLOORS = {
+    "build": {"Caffe2": 2.5},
+    "backward": {"Caffe2": 2},
+    "clone": {"Caffe2": 50},
+    "init": {"Caffe2": 1.5},
+    "export": {"Caffe2": (8, 5)},
+    "load": {"Caffe2": 6},
+    "train_siamese": {"Caffe2": 1.5, "PyTorch": 1},
+    "train_rnn": {"Caffe2": 1.5, "PyTorch": 1.1},
+    "train_sparse": {"Caffe2": 1, "PyTorch": 2},
+    "resnet50": {"PyTorch": 0.7},
+    "albert": {"PyTorch": 0.7},
+    "decode": {"transformers": 1},
+    "train_lora": {"peft": 1},
+}
+MOST_WITH_EXTRA, MOST_AT_TEN_TIMES, MOST_IMPORT_SECONDS, MOST_COLD_SECONDS = 1.1, 12, 0.3, 2
 IMPORT = (
     "import time; t = time.perf_counter(); import paramreg; print([time.perf_counter() - t, 0])"
 )
 
 
 class Bench:
-    """Runs the commands of a row in turns, so that they meet the same conditions."""
+    """Runs the commands of a row in turns, so that they meet the same conditions.
+
+    A row is its name, its figures for the native API, without the extra and for Caffe2's API, and
+    what they compare with.
+    """
 
     def __init__(self, threads, rounds):
         settings = dict.fromkeys(
             ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], str(threads)
         )
         self.environment, self.rounds = os.environ | settings, rounds
+        self.misses = []
 
-    def best(self, *commands, pick=min, times=1):
+    def best(self, *commands, pick=min):
         """Per command, the `pick` of its figures and of its peaks; None if it is not installed."""
         results = [[] for _ in commands]
-        for _ in range(times * self.rounds):
+        for _ in range(self.rounds):
             for found, command in zip(results, commands):
-                if command and Path(command[0]).exists():
+                if command and shutil.which(command[0]):
                     found.append(self.once(command))
         return [tuple(map(pick, zip(*found))) or None for found in results]
 
     def once(self, command):
-        done = subprocess.run(
-            command, cwd=ROOT, env=self.environment, capture_output=True, text=True
-        )
+        with tempfile.TemporaryDirectory() as empty:
+            words = [str(word).replace("{empty}", empty) for word in command]
+            done = subprocess.run(
+                words, cwd=ROOT, env=self.environment, capture_output=True, text=True
+            )
         if done.returncode:
-            raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+            raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
         return json.loads(done.stdout.splitlines()[-1])
 
+    def expect(self, holds, miss):
+        if not holds:
+            self.misses.append(miss)
+
     def compared(self, name):
-        peers = WORKLOADS[name]
+        peers, native = WORKLOADS[name], [*(LANGUAGE if name in GPT2 else NATIVE), name]
         ported = [*PORTED, name] if peers[0][1] is CAFFE2 else None
-        results = self.best([*NATIVE, name], ported, *([*c, name + end] for _, c, end in peers))
-        ours = [result[0] for result in results[:2] if result]
-        cells = [
-            f"{peer} {shown(name, result[0])}: " + ", ".join(ratio(result[0] / x) for x in ours)
-            if result
-            else f"{peer} is not installed"
-            for (peer, _, _), result in zip(peers, results[2:])
-        ]
-        return [name, *(shown(name, r[0]) if r else "" for r in results[:2]), "; ".join(cells)]
+        others = [[*command, name + end] for _, command, end in peers]
+        figures = [r and r[0] for r in self.best(native, [*PLAIN, *native], ported, *others)]
+        extra = figures[0] / figures[1]
+        self.expect(extra <= MOST_WITH_EXTRA, f"{name} takes {ratio(extra)} with the extra")
+        cells = []
+        for (peer, _, _), figure in zip(peers, figures[3:]):
+            if figure is None:
+                cells.append(f"{peer} is not installed")
+                continue
+            ratios = [figure / ours for ours in (figures[0], figures[2]) if ours]
+            cells.append(f"{peer} {shown(name, figure)}: {', '.join(map(ratio, ratios))}")
+            floors = FLOORS.get(name, {}).get(peer, 0)
+            for found, floor in zip(ratios, floors if type(floors) is tuple else [floors] * 2):
+                self.expect(found >= floor, f"{name} is {ratio(found)} {peer}, not {floor}×")
+        return [name, *(shown(name, x) if x else "" for x in figures[:3]), "; ".join(cells)]
+
+    def bandwidth(self, name):
+        command = [*LANGUAGE, name]
+        ours, plain = self.best(command, [*PLAIN, *command], pick=max)
+        cells = [f"{weights / 1e9:.1f} GB/s" for weights, _ in (ours, plain)]
+        most = max(ours[1], plain[1])
+        share = f"memory {most / 1e9:.1f} GB/s: {ours[0] / most:.0%}"
+        return ["decode, weights read", *cells, "", share]
+
+    def first_token(self, name):
+        (cold, _), (plain, _) = self.best([*COLD, *LANGUAGE, name], [*PLAIN, *LANGUAGE, name])
+        self.expect(
+            cold - plain <= MOST_COLD_SECONDS, f"the first token waits {cold - plain:.1f} s"
+        )
+        return [f"{name}, empty kernel cache", shown(name, cold), shown(name, plain), "", ""]
+
+    def compiling(self, names):
+        def seconds(*command):
+            began = time.perf_counter()
+            self.once(command)
+            return time.perf_counter() - began
+
+        cells = []
+        for name in names:
+            with tempfile.TemporaryDirectory() as cache:
+                command = "env", f"NUMBA_CACHE_DIR={cache}", *NATIVE, name
+                cells.append(f"{name} {seconds(*command) - seconds(*command):.1f} s")
+        return ["compiling", ", ".join(cells), "", "", ""]
 
     def as_module(self, name):
-        ours, peer = self.best([*MODULE, name], [*TORCH, name])
+        ours, plain, peer = self.best([*MODULE, name], [*PLAIN, *MODULE, name], [*TORCH, name])
         cell = "PyTorch is not installed"
         if peer:
             cell = f"PyTorch {shown(name, peer[0])}: {ratio(peer[0] / ours[0])}"
-        return [f"{name}, through to_module", shown(name, ours[0]), "", cell]
+        return [f"{name}, through to_module", shown(name, ours[0]), shown(name, plain[0]), "", cell]
 
     def scaled(self, name):
         # Only a short run can fall wholly into a quiet moment, so the least times do not compare.
-        commands = [[*api, name, scale] for api in (NATIVE, PORTED) for scale in ("1", "10")]
-        results = self.best(*commands, pick=statistics.median, times=3)
-        cells = [
-            f"{ratio(large[0] / small[0])} time, {ratio(large[1] / small[1])} memory"
-            for small, large in (results[:2], results[2:])
-        ]
+        apis = NATIVE, [*PLAIN, *NATIVE], PORTED if name in GRAPHS else None
+        commands = [api and [*api, name, scale] for api in apis for scale in ("1", "10")]
+        results, cells = self.best(*commands, pick=statistics.median), []
+        for small, large in zip(results[::2], results[1::2]):
+            growth = [b / a for a, b in zip(small, large)] if small else []
+            cells.append("{} time, {} memory".format(*map(ratio, growth)) if growth else "")
+            self.expect(max(growth, default=0) <= MOST_AT_TEN_TIMES, f"{name} grows {cells[-1]}")
         return [f"{name}, ten times the size", *cells, ""]
 
     def imported(self, name):
         compileall.compile_dir(ROOT / "paramreg", quiet=1)  # As installing does.
-        (result,) = self.best([sys.executable, "-c", IMPORT])
-        return [name, shown(name, result[0]), "", ""]
+        command = [sys.executable, "-c", IMPORT]
+        (ours, _), (plain, _) = self.best(command, [*PLAIN, *command])
+        self.expect(ours <= MOST_IMPORT_SECONDS, f"import takes {shown(name, ours)}")
+        return [name, shown(name, ours), shown(name, plain), "", ""]
 
 
 def ratio(number):
@@ -111,29 +182,38 @@ def shown(name, figure):
     return f"{figure * 1000:.{0 if figure >= 0.1 else 1}f} ms"
 
 
+def rows():
+    """Per name on the command line, its rows: a method of `Bench`, and what that takes."""
+    found = {name: [(Bench.compared, name)] for name in WORKLOADS}
+    found["decode"] += [(Bench.bandwidth, "bandwidth"), (Bench.first_token, "first_token")]
+    found["compiling"] = [(Bench.compiling, TRAINING + INFERENCE)]
+    found["module"] = [(Bench.as_module, n) for n in ("train_siamese", "train_rnn", "resnet50")]
+    found["scaling"] = [(Bench.scaled, name) for name in GRAPHS]
+    found["import"] = [(Bench.imported, "import")]
+    return found
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of: {' '.join(WORKLOADS)} module scaling import")
+    parser, known = argparse.ArgumentParser(description=__doc__), rows()
+    parser.add_argument("names", nargs="*", help=f"of: {' '.join(known)}")
     parser.add_argument("--threads", type=int, default=min(4, os.cpu_count()))
-    parser.add_argument(
-        "--rounds", type=int, default=3, help="processes per figure; scaling takes thrice as many"
-    )
+    parser.add_argument("--rounds", type=int, default=2, help="processes per figure")
     options = parser.parse_args()
-    bench = Bench(options.threads, options.rounds)
-    rows = {name: [(bench.compared, name)] for name in WORKLOADS}
-    rows["module"] = [(bench.as_module, n) for n in ("train_siamese", "train_rnn", "resnet50")]
-    rows |= {"scaling": [(bench.scaled, n) for n in GRAPHS], "import": [(bench.imported, "import")]}
-    for name in set(options.names) - rows.keys():
+    for name in set(options.names) - known.keys():
         parser.error(f"there is no workload {name!r}")
 
+    bench = Bench(options.threads, options.rounds)
     print(f"{options.threads} threads. A ratio is the peer's figure over ours.\n")
+    peers = "peer: ratios to native, Caffe2 API"
+    print(f"| workload | native API | without `fast` | Caffe2 API | {peers} |\n{'|---' * 5}|")
+    for name in options.names or known:
+        for measure, workload in known[name]:
+            print(f"| {' | '.join(measure(bench, workload))} |", flush=True)
     print(
-        "| workload | native API | Caffe2 API | peer: ratios to native, Caffe2 API "
-        "|\n|---|---|---|---|"
+        "",
+        *[f"Missed: {miss}." for miss in bench.misses] or ["These rows meet their floors."],
+        sep="\n",
     )
-    for name in options.names or rows:
-        for measure, workload in rows[name]:
-            print(f"| {' | '.join(measure(workload))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
 """Timing and memory, for a process that runs one workload. It also runs on Caffe2's Python 3.9."""
 
 import json
+import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 RNG = np.random.RandomState(0)
 STEPS = 30
+#: distilgpt2's vocabulary, and the tokens that decoding is given and adds.
+WORDS, PROMPT, NEW_TOKENS = 50257, 64, 20
 
 
 def fastest(action, repeats=3):
@@ -21,13 +25,22 @@ def fastest(action, repeats=3):
     return min(seconds)
 
 
-def fastest_step(step):
+def fastest_step(step, steps=STEPS):
     """The least seconds of a training step, which returns its loss. The loss must fall."""
     losses = [float(step())]
-    seconds = fastest(lambda: losses.append(float(step())), STEPS)
+    seconds = fastest(lambda: losses.append(float(step())), steps)
     if not losses[-1] < losses[0]:
         raise SystemExit(f"The loss went from {losses[0]} to {losses[-1]}.")
     return seconds
+
+
+def memory_bandwidth(size):
+    """The most bytes per second that our threads read, by numpy's `max` or by BLAS."""
+    threads = int(os.environ["OMP_NUM_THREADS"])
+    matrix = np.ones((size // 4096, 1024), "f")
+    with ThreadPoolExecutor(threads) as pool:
+        plain = fastest(lambda: list(pool.map(np.max, np.array_split(matrix, threads))), 5)
+    return size / min(plain, fastest(lambda: matrix @ matrix[0], 5))
 
 
 def _status(field):
@@ -72,8 +85,8 @@ def labels(below, count):
 
 
 def main(workloads):
-    """Run `NAME [SCALE]` of the command line, and print its figure and its peak memory."""
+    """Run `NAME [SCALE]` of the command line, and print its figure and peak memory, or its pair."""
     name, *scale = sys.argv[1:]
     figures = []
     peak = peak_mib(lambda: figures.append(workloads[name](*map(int, scale))))
-    print(json.dumps([figures[0], peak]))
+    print(json.dumps(figures[0] if type(figures[0]) is list else [figures[0], peak]))

@@ -94,6 +94,37 @@ def albert():
     return _infer(AlbertForMaskedLM(config), torch.randint(30000, (1, 128)))
 
 
+def _distilgpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(n_layer=6)).eval()
+
+
+@torch.inference_mode()
+def decode():
+    model, count = _distilgpt2(), measure.NEW_TOKENS
+    prompt = torch.randint(measure.WORDS, (1, measure.PROMPT))
+    settings = {"max_new_tokens": count, "min_new_tokens": count, "pad_token_id": 0}
+    return fastest(lambda: model.generate(prompt, do_sample=False, **settings))
+
+
+def train_lora():
+    import peft
+
+    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["c_attn"], fan_in_fan_out=True)
+    model, ids = peft.get_peft_model(_distilgpt2(), config), torch.randint(measure.WORDS, (2, 33))
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.001)
+
+    def step():
+        optimizer.zero_grad()
+        loss = cross_entropy(model(ids[:, :-1]).logits.flatten(0, 1), ids[:, 1:].flatten())
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return measure.fastest_step(step, 8)
+
+
 def _open(save, load):
     with tempfile.TemporaryDirectory() as folder:
         save(stack(24, 2048).state_dict(), path := Path(folder, "weights"))
