@@ -38,13 +38,11 @@ def export_program(
         torch.zeros(shape, dtype=torch_dtype(dtype)) for shape, dtype in _examples(net, declared)
     ]
     free = {
-        name: {axis: torch.export.Dim.AUTO for axis, size in enumerate(shape or ()) if size is None}
+        name: [axis for axis, size in enumerate(shape or ()) if size is None]
         for name, (shape, _) in declared.items()
     }
     try:
-        program = torch.export.export(
-            module, tuple(examples), dynamic_shapes=list(free.values()) or None
-        )
+        program = _exported(module, examples, list(free.values()))
     except RuntimeError as error:
         cause = str(error).strip().splitlines()[0]
         raise ParamregError(f"PyTorch cannot export {model.name!r}: {cause}") from None
@@ -61,6 +59,19 @@ def export_program(
                     f"The program fixes axis {axis} of {name!r} at {shape[axis]}. "
                     "For another size, give the input's shape."
                 )
+
+
+def _exported(
+    module: torch.nn.Module, examples: list[torch.Tensor], free: list[list[int]]
+) -> torch.export.ExportedProgram:
+    """Where PyTorch cannot work out which sizes a net takes, only first axes stay free."""
+    shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free]
+    try:
+        return torch.export.export(module, tuple(examples), dynamic_shapes=shapes or None)
+    except RuntimeError:
+        if not any(map(any, free)):
+            raise
+    return _exported(module, examples, [[0] if 0 in axes else [] for axes in free])
 
 
 def _examples(net: Net, declared: Mapping[str, TensorType]) -> list[tuple[Any, Any]]:

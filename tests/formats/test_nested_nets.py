@@ -92,6 +92,19 @@ def test_a_branch_runs_and_has_the_same_gradients_as_a_module(loaded):
         np.testing.assert_allclose(ws.run(model.net, feeds, grad)[grad], theirs, 1e-4)
 
 
+def test_a_branch_compiles_and_runs_on_meta(loaded):
+    torch = pytest.importorskip("torch")
+    from paramreg.torch import to_module
+
+    model, ws, cases = loaded
+    module = to_module(model, ws, outputs="y")
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    for feeds, expected in cases:
+        given = [torch.from_numpy(feeds[name]) for name in model.inputs]
+        np.testing.assert_allclose(compiled(*given).detach(), expected, 1e-5)
+    assert module.to("meta")(*[x.to("meta") for x in given]).is_meta
+
+
 def test_a_weight_that_only_a_branch_adds_is_a_bias(tmp_path):
     assert bare(tmp_path)[0].param_info("shift").tags == {"BIAS"}
 

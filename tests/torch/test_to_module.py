@@ -150,6 +150,28 @@ def test_it_is_ordinary_pytorch():
     assert "left_fc1 = ops.linear(left_image, self.left.fc1_w, self.left.fc1_b)" in str(module)
 
 
+def test_a_transformer_keeps_its_batch_and_length_free():
+    model = pr.ModelHelper("transformer")
+    ids, mask = (model.input(name, (None, None), "int64") for name in ("ids", "mask"))
+    with pr.ParameterSharing({"head_w": "embed_w"}):
+        x = layers.embedding(model, ids, "embed", 11, 8)
+        x += layers.multi_head_attention(model, x, "attention", 2, mask=mask, causal=True)
+        y = layers.fc(model, layers.layer_norm(model, x, "norm"), "head", 11, axis=2)
+    module, rng = module_of(model, y), np.random.default_rng(0)
+    batches = [
+        {"ids": rng.integers(11, size=size), "mask": np.tri(*size, 2, "int64")}
+        for size in ((3, 5), (1, 9))
+    ]
+    free = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)] * 2
+    program = torch.export.export(module, tuple(tensors(batches[0])), dynamic_shapes=free)
+    for other in (program.module(), torch.compile(module, fullgraph=True, backend="eager")):
+        for feeds in batches:
+            assert_agree(
+                run(other, model, feeds, [y]), pr.Workspace(model).run(model.net, feeds, y)
+            )
+    assert module.to("meta")(*tensors(batches[1], "meta")).shape == (1, 9, 11)
+
+
 def test_names_that_python_refuses_still_work():
     model = pr.ModelHelper("1 odd")
     x = model.input("lambda", (None, 2))

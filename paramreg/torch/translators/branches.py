@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from paramreg.formats.translation import blobs_after
-from paramreg.graph import Graph
+from paramreg.graph import Graph, TensorType
+from paramreg.passes.shapes import infer_op
 from paramreg.torch.source import Node, callable_in_source, formulas, writes
 
 _UNWRITTEN = "torch.zeros(0, device=device)"
@@ -42,22 +43,40 @@ def _do(node: Node) -> str:
     return _all_outputs(node, _results(node, node.op.net))
 
 
+def _suits_cond(node: Node) -> bool:
+    """Whether the branches update no buffer, and are not known to differ in a rank or a dtype."""
+    op, given = node.source, tuple(x.type for x in node.inputs)
+    if any(name in op.outputs and "." in x.tensor for name, x in zip(op.inputs, node.inputs)):
+        return False
+    results = [kind for kind, wanted in zip(infer_op(op, given), node.op.wanted) if wanted]
+    return all(map(_is_known, results)) or not all(map(_is_known, given))
+
+
+def _is_known(kind: TensorType) -> bool:
+    return kind.shape is not None and kind.dtype is not None
+
+
 @writes("If", slice(None))
 def _if(node: Node) -> str:
     script = node.script
     then = script.define("then", [], lambda: _results(node, node.op.then_net))
     otherwise = script.define("otherwise", [], lambda: _results(node, node.op.else_net))
-    chosen = script.assign("chosen", f"ops.branch({node.inputs[0].tensor}, {then}, {otherwise})")
+    options = "" if _suits_cond(node) else ", compiles=False"
+    call = f"ops.branch({node.inputs[0].tensor}, {then}, {otherwise}{options})"
+    chosen = script.assign("chosen", call)
     return _all_outputs(node, [f"{chosen}[{place}]" for place in range(len(_wanted(node)))])
 
 
 @callable_in_source
 def branch(
-    flag: Tensor, then: Callable[[], list[Tensor]], otherwise: Callable[[], list[Tensor]]
+    flag: Tensor,
+    then: Callable[[], list[Tensor]],
+    otherwise: Callable[[], list[Tensor]],
+    compiles: bool = True,
 ) -> list[Tensor]:
-    """What one of the functions gives. An exported program keeps both."""
-    if not torch.compiler.is_exporting():
-        return then() if flag else otherwise()
+    """What one of the functions gives. A traced graph keeps both, if `torch.cond` takes them."""
+    if not (torch.compiler.is_exporting() or (compiles and torch.compiler.is_compiling())):
+        return then() if flag.is_meta or flag else otherwise()
     # There, a branch must not hand on a tensor from outside.
     return list(
         torch.cond(
