@@ -8,6 +8,7 @@ import pytest
 import paramreg as pr
 from benchmarks import detectors
 from benchmarks.detectors import FASTER_RCNN, MASK_RCNN
+from paramreg.caffe2.python import workspace
 from paramreg.proto import schema
 from tests.support.peers import run_in_caffe2
 
@@ -42,6 +43,11 @@ def test_detectors_agree_with_caffe2(name, scene, shared, caffe2, tmp_path):
     assert (model.inputs, model.outputs) == (list(feeds), outputs)
     assert_agree(ws.run(model.net, feeds, outputs), expected)
     if scene == "objects":
+        workspace.ResetWorkspace()
+        for blob, array in (weights | feeds).items():
+            workspace.FeedBlob(blob, array)
+        workspace.RunNetOnce(net)
+        assert_agree(dict(zip(outputs, workspace.FetchBlobs(outputs))), expected)
         nets = [path.read_bytes() for path in pr.save_nets(tmp_path, model, ws, outputs=outputs)]
         assert_agree(caffe2(run_in_caffe2, nets, feeds, outputs), expected)
 
