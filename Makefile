@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 DESCRIPTORS := paramreg/proto/descriptors.binpb
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos $(sort $(wildcard protos/*.proto protos/*/*/*.proto))
 
-.PHONY: demo torch test lint peers protos docs bench clean
+.PHONY: demo torch test lint peers protos docs ties bench clean
 
 # Its products are too small to gain from threads, which stall on a busy machine.
 demo: $(VENV)/has-examples
@@ -32,6 +32,10 @@ protos: $(VENV)/has-lint
 
 docs: $(VENV)/has-test
 	$(BIN)/python docs/generate_operators.py docs/operators.md
+
+# Builds every model class of transformers, which takes about ten minutes.
+ties: $(VENV)/has-test-torch
+	$(BIN)/python tools/transformers_ties.py paramreg/checkpoints/architectures.json $(ARGS)
 
 bench: $(VENV)/has-test $(VENV)/has-test-torch
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -23,6 +23,8 @@ with collector_paused():
 
 if TYPE_CHECKING:
     from paramreg import visit
+    from paramreg.checkpoints.checking import check_checkpoint
+    from paramreg.checkpoints.repairing import repair_checkpoint
     from paramreg.formats.loading import load_checkpoint
     from paramreg.formats.nets.loading import load_nets
     from paramreg.formats.nets.saving import save_nets
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 else:
     # What works on files is imported when it is first used.
     _LATER = {
+        "check_checkpoint": "checkpoints.checking",
+        "repair_checkpoint": "checkpoints.repairing",
         "export_onnx": "formats.onnx",
         "load_checkpoint": "formats.loading",
         "load_nets": "formats.nets.loading",
@@ -69,6 +73,7 @@ __all__ = [
     "SharingError",
     "UnusedSharingWarning",
     "Workspace",
+    "check_checkpoint",
     "distributed",
     "export_onnx",
     "init",
@@ -78,6 +83,7 @@ __all__ = [
     "load_yaml",
     "optim",
     "register_op",
+    "repair_checkpoint",
     "save_checkpoint",
     "save_nets",
     "visit",

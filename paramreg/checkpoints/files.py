@@ -1,8 +1,14 @@
 """Reading files with errors that name them, and writing them atomically."""
 
+import errno
+import lzma
 import mmap
 import os
+import re
+import shutil
 import stat
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +17,30 @@ from typing import BinaryIO, TypeAlias
 from paramreg.errors import FormatError, ParamregError, expect, listing
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+#: Files that people take for a model, by how they start.
+_OTHER_KINDS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the model. Run 'git lfs pull'.",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head|!--)": (
+        "an HTML page, not a model. Download the raw file."
+    ),
+    rb"\x1f\x8b\x08": "a gzip file. Unpack it first.",
+    rb"BZh\d1AY&SY": "a bzip2 file. Unpack it first.",
+    rb"\xfd7zXZ\0": "an xz file. Unpack it first.",
+    rb"\x28\xb5\x2f\xfd": "a Zstandard file. Unpack it first.",
+    rb"7z\xbc\xaf\x27\x1c": "a 7-Zip archive. Unpack it first.",
+    rb"Rar!\x1a\x07": "a RAR archive. Unpack it first.",
+    rb"(?s).{148}[0-7]{6}[\0 0-7]{2}.{101}ustar": "a tar archive. Unpack it first.",
+    rb"\x89HDF\r\n": "an HDF5 file, as Keras writes, which paramreg does not read.",
+    rb"GGUF[\x01-\x09]\0": "a GGUF file, which paramreg does not read.",
+    rb"(?s).{3}\0TFL3": "a TensorFlow Lite file, which paramreg does not read.",
+}
+#: What a system answers when a folder cannot be synced, or a file has no mode to set.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
+
+
+class Mapped(mmap.mmap):
+    """A whole file, mapped read-only: its pages can be dropped at any time."""
 
 
 class FileError(FormatError, OSError):
@@ -53,6 +83,28 @@ def reading(path: PathLike) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def unzipping(path: PathLike, what: str, *more: type[Exception]) -> Iterator[None]:
+    """`reading`, for a block that reads `what` of a zip file."""
+    damage: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, *more)
+    damage += (EOFError, RuntimeError, ValueError, OverflowError)
+    with reading(path):
+        try:
+            yield
+        except damage as error:
+            raise FormatError(f"{what} is damaged or cut short: {str(error)[:120]}") from None
+
+
+def is_unicode(name: str) -> bool:
+    """Whether a name can be written as UTF-8, which one made from other bytes cannot."""
+    return name.isascii() or not re.search("[\ud800-\udfff]", name)
+
+
+def is_safetensors(data: bytes | mmap.mmap) -> bool:
+    """Whether the data starts with a length and a header. The length may look like anything."""
+    return data[8:9] == b"{" and not any(data[5:8])
+
+
 def find(folder: Path, *patterns: str, advice: str) -> Path | None:
     """The file of the first pattern that matches any. Several are an error that gives `advice`."""
     for pattern in patterns:
@@ -67,15 +119,13 @@ def find(folder: Path, *patterns: str, advice: str) -> Path | None:
 def mapped(path: PathLike) -> mmap.mmap:
     """A file's bytes, mapped read-only. Refuses what failed downloads leave in a model's place."""
     with reading(path), open(path, "rb") as file:
-        start = file.read(256)
+        start = file.read(512)
         if not start:
             raise FormatError("The file is empty.")
-        if start.startswith(b"version https://git-lfs"):
-            raise FormatError("This is a Git LFS pointer, not the model. Run 'git lfs pull'.")
-        markup = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-        if markup.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")):
-            raise FormatError("This is an HTML page, not a model. Download the raw file.")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        for pattern, kind in _OTHER_KINDS.items() if not is_safetensors(start) else ():
+            if re.match(pattern, start):
+                raise FormatError(f"This is {kind}")
+        return Mapped(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 @contextmanager
@@ -86,8 +136,8 @@ def replacing(path: PathLike, *, shown_as: PathLike | None = None) -> Iterator[B
     its bytes. Missing folders are made.
     """
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.tmp")
     with writing(shown_as or path):
+        temporary = _beside(target)
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(temporary, "xb") as file:
@@ -95,11 +145,39 @@ def replacing(path: PathLike, *, shown_as: PathLike | None = None) -> Iterator[B
                 file.flush()
                 os.fsync(file.fileno())
             if target.is_file():
-                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+                with _where_supported():
+                    temporary.chmod(stat.S_IMODE(target.stat().st_mode))
             rename(temporary, target)
         finally:
             with suppress(FileNotFoundError):
                 temporary.unlink()
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A hidden folder that becomes `path` when the block ends. `path` may be an empty folder."""
+    target = Path(os.path.realpath(path))
+    with writing(path):
+        require_vacant(path)
+        temporary = _beside(target)
+        temporary.mkdir(parents=True)
+        try:
+            yield temporary
+            with suppress(FileNotFoundError):
+                target.rmdir()
+            rename(temporary, target)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+def require_vacant(path: Path) -> None:
+    """Refuse to put a folder in the place of anything but an empty one."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileError(f"Cannot write the folder {path}: it exists. Choose a new name.")
+
+
+def _beside(target: Path) -> Path:
+    return target.parent / f".{target.name[:40]}.{os.urandom(6).hex()}.tmp"
 
 
 @contextmanager
@@ -114,11 +192,25 @@ def writing(path: PathLike) -> Iterator[None]:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Rename atomically, and wait until the folder is on disk."""
-    os.replace(source, target)
-    if os.name == "posix":
+    """Rename atomically, and wait until the folder is on disk, where a folder can be synced."""
+    try:
+        os.replace(source, target)
+    except PermissionError as error:
+        if hasattr(error, "winerror"):
+            error.strerror = f"{error.strerror}. Windows cannot replace a file that is still open"
+        raise
+    with _where_supported():  # Windows refuses to open a folder.
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise

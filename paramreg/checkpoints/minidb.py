@@ -6,16 +6,22 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from paramreg.arrays import Array
+from paramreg.arrays import CAFFE2_CODES, Array
 from paramreg.checkpoints import files
 from paramreg.checkpoints.records import Bytes, first_key, scan, write_record
-from paramreg.checkpoints.tensors import CHUNK_SIZE, decode_chunks, encode_chunks
+from paramreg.checkpoints.storage import Unreadable
+from paramreg.checkpoints.stored import Stored, Table
+from paramreg.checkpoints.tensors import (
+    CHUNK_SIZE,
+    UnknownType,
+    decode_chunks,
+    encode_chunks,
+    message_class,
+)
 from paramreg.errors import FormatError, ParamregError
-from paramreg.proto.schema import message_class
-
-_PackedBlob = message_class("paramreg.PackedBlob")
 
 VERSION = 1
+_BLOB = "paramreg.PackedBlob"
 _CHUNK_SEPARATOR = "#%"
 _STRING_TYPE = b"std::string"
 
@@ -43,7 +49,7 @@ class Blobs(Mapping[str, Blob]):
         self._places: dict[str, list[slice]] = {}
         with files.reading(path):
             records = list(scan(self._data))
-            _check_mark(_PackedBlob.FromString(self._data[records[0][1]]).mark, len(records))
+            _check_mark(_parse(self._data[records[0][1]]).mark, len(records))
             for key, place in records:
                 self._places.setdefault(_blob_name(key), []).append(place)
 
@@ -60,9 +66,14 @@ class Blobs(Mapping[str, Blob]):
         places = self._places[name]
         with files.reading(self._path):
             try:
-                return _decode(_PackedBlob.FromString(self._data[place]) for place in places)
+                return _decode(_parse(self._data[place]) for place in places)
             except ParamregError as error:
-                raise FormatError(f"The blob {name!r}: {str(error).rstrip('.')}.") from None
+                error.args = (f"The blob {name!r}: {str(error).rstrip('.')}.",)
+                raise
+
+
+def _parse(record: bytes) -> Any:
+    return message_class(_BLOB).FromString(record)
 
 
 def _check_mark(mark: Any, found: int) -> None:
@@ -96,6 +107,26 @@ def _decode(records: Iterator[Any]) -> Blob:
     return bytes(first.content)
 
 
+def holds(stored: Stored) -> bool:
+    """Whether a tensor can be written as it is."""
+    dtype = stored.dtype
+    return dtype in CAFFE2_CODES or dtype.kind in "SU" or dtype.name == "bfloat16"
+
+
+def read(path: files.PathLike) -> tuple[dict[str, Stored], Table]:
+    """The tensors of a minidb, as a checkpoint's. Blobs that are no tensors are left out."""
+    blobs, tensors = Blobs(path), {}
+    for name in blobs:
+        try:
+            if isinstance(blob := blobs[name], np.ndarray):
+                tensors[name] = Stored.of(blob)
+        except FormatError as error:
+            if not isinstance(error.__cause__, UnknownType):
+                raise
+            tensors[name] = Unreadable(path, str(error.__cause__), "unknown").stored()
+    return tensors, Table()
+
+
 def read_tensors(path: files.PathLike) -> dict[str, Array]:
     """Every tensor of a minidb. Blobs that are no tensors are left out."""
     return {name: blob for name, blob in Blobs(path).items() if isinstance(blob, np.ndarray)}
@@ -121,7 +152,9 @@ def write_tensors(
 
 
 def _mark(records: int) -> bytes:
-    return bytes(_PackedBlob(mark={"version": VERSION, "records": records}).SerializeToString())
+    return bytes(
+        message_class(_BLOB)(mark={"version": VERSION, "records": records}).SerializeToString()
+    )
 
 
 def _records(
@@ -147,10 +180,10 @@ def _encode(name: str, blob: Blob, chunk_size: int) -> Iterator[tuple[bytes, byt
     if isinstance(blob, bytes):
         blob = Opaque(_STRING_TYPE.decode(), blob)
     if isinstance(blob, Opaque):
-        record = _PackedBlob(name=key, type=blob.type.encode(), content=blob.content)
+        record = message_class(_BLOB)(name=key, type=blob.type.encode(), content=blob.content)
         yield key, record.SerializeToString()
         return
     for number, tensor in enumerate(encode_chunks(np.asarray(blob), chunk_size)):
         tensor.name = key
-        record = _PackedBlob(name=key, type=b"Tensor", tensor=tensor)
+        record = message_class(_BLOB)(name=key, type=b"Tensor", tensor=tensor)
         yield f"{name}{_CHUNK_SEPARATOR}{number}".encode(), record.SerializeToString()

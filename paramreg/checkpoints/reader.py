@@ -1,34 +1,68 @@
 """A read-only view of a checkpoint of any kind."""
 
+import copy
+import dataclasses
+import functools
 import json
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from paramreg.arrays import Array
-from paramreg.checkpoints import files, minidb, npz_file, pickles, safetensors_file, sharded
+from paramreg.checkpoints import (
+    architectures,
+    files,
+    minidb,
+    npz_file,
+    onnx_file,
+    pickles,
+    safetensors_file,
+    sharded,
+    ties,
+    torch_file,
+)
+from paramreg.checkpoints.architectures import Architecture
 from paramreg.checkpoints.files import PathLike
+from paramreg.checkpoints.shard_index import Contents, Index
 from paramreg.checkpoints.stored import Stored, Table
 from paramreg.errors import FormatError, UnknownNameError, did_you_mean
+
+#: The file that a folder stands for: the first that transformers would load, or else its only one.
+_IN_FOLDERS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("*.safetensors.index.json", "*.safetensors"),
+    *("pytorch_model.bin", "*.bin.index.json", "*model*.bin", "*.pt", "*.pth", "*.ckpt"),
+    *("model.onnx", "*.onnx", "onnx/model.onnx"),
+)
 
 
 class Checkpoint(Mapping[str, Array]):
     """The parameters in a file, each once. A lookup also takes an alias, or the name of state.
 
-    `path` is a safetensors, npz or minidb file, a Detectron-style pickle, the index of a sharded
-    model, or a folder that holds one. A safetensors file is mapped, and read only when it is used.
+    `path` is a safetensors, npz, minidb, ONNX or `torch.save` file, a Detectron-style pickle, the
+    index of a sharded model, or a folder that holds one. Most are mapped, and read only when they
+    are used. With `mending`, an index may disagree with its shards.
     """
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = _locate(files.as_path(path))
+    #: The kind of file: safetensors, torch, npz, minidb, pickle, onnx, index or parts.
+    container = ""
+    index: Index | None = None
+    #: The keys of what a `torch.save` file holds beside the weights.
+    beside: tuple[str, ...] = ()
+
+    def __init__(self, path: PathLike, *, mending: bool = False) -> None:
+        self.path = locate(files.as_path(path))
         #: Every stored tensor, state and expanded aliases included.
         self.tensors: dict[str, Stored]
         self.table: Table
-        self.tensors, self.table = _read(self.path)
+        self.tensors, self.table = self._read(mending)
         for alias, name in self.table.aliases.items():
             if name not in self.tensors or name in self.table.aliases:
                 raise FormatError(
                     f"{self.path}: The alias {alias!r} points to {name!r}, which it does not hold."
                 )
+        if self.index and not mending:
+            self._require_agreement(self.index)
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -61,39 +95,116 @@ class Checkpoint(Mapping[str, Array]):
             groups.get(name, []).append(alias)
         return {name: tuple(group) for name, group in groups.items()}
 
+    def paths(self) -> list[Path]:
+        """The file, and the shards that it is the index of."""
+        return [self.path, *map(self.path.with_name, self.index.shards if self.index else ())]
 
-def _locate(path: Path) -> Path:
+    @property
+    def is_of_torch(self) -> bool:
+        """Whether `torch.save` wrote it. Every reader then sees its aliases."""
+        is_index = self.index is not None and self.paths()[-1].suffix != ".safetensors"
+        return is_index or self.container == "torch"
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        """What a `config.json` beside the file tells. A load into a model does not ask."""
+        if self.container in ("", "onnx"):  # An export has other names than its model.
+            return Architecture()
+        return architectures.beside(self.path, dict.fromkeys([*self.tensors, *self.table.aliases]))
+
+    @functools.cached_property
+    def groups(self) -> list[ties.Tie]:
+        """The ties that the file or its config declare. Names that are both stored are compared."""
+        return ties.declared(self.tensors, self.table, self.architecture)
+
+    def with_true_ties(self) -> "Checkpoint":
+        """This checkpoint with the ties of its config as aliases, and without the broken ones."""
+        aliases = {alias: name for tie in self.groups for alias, name in tie.aliases().items()}
+        tied = copy.copy(self)
+        tied.table = dataclasses.replace(self.table, aliases=aliases)
+        return tied
+
+    def _read(self, mending: bool) -> Contents:
+        """Extensions say nothing, so the content decides."""
+        path = self.path
+        with files.mapped(path) as data, files.reading(path):
+            if files.is_safetensors(data):
+                self.container = "safetensors"
+                return safetensors_file.read(path)
+            if data[:4] in (b"PK\x03\x04", b"PK\x05\x06"):
+                with files.unzipping(path, "This zip file"):
+                    archive = zipfile.ZipFile(path)
+                if torch_file.pickle_of(archive):
+                    return self._read_torch(archive)
+                self.container = "npz"
+                return npz_file.read(path, archive)
+            if torch_file.is_legacy(data):
+                return self._read_torch(None)
+            start = data[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
+            if start.startswith(b"{") and b"\0" not in data[:8]:
+                return self._read_index(data[:], mending)
+            for self.container, fits, read in (
+                ("minidb", minidb.is_minidb, minidb.read),
+                ("pickle", pickles.is_pickle, pickles.read),
+                ("onnx", onnx_file.is_onnx, onnx_file.read),
+            ):
+                if fits(data):
+                    return read(path)
+            if data[:6] == b"\x93NUMPY":
+                raise FormatError("This is an .npy file: one array, without a name.")
+            raise FormatError(
+                "It is not a safetensors, torch.save, ONNX, npz, minidb or pickle file, or it is "
+                "cut short. For a Caffe2 net, use load_nets."
+            )
+
+    def _read_torch(self, archive: zipfile.ZipFile | None) -> Contents:
+        file = torch_file.File(self.path, archive)
+        self.container, self.beside = "torch", tuple(file.beside())
+        return file.contents()
+
+    def _read_index(self, text: bytes, mending: bool) -> Contents:
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"It is not valid JSON: {error}.") from None
+        if sharded.INDEX_KEY in document:
+            self.container = "parts"
+            return sharded.read(self.path, document)
+        self.container, self.index = "index", Index(self.path, document, _read_shard, mending)
+        return self.index.contents()
+
+    def _require_agreement(self, index: Index) -> None:
+        advice = "'paramreg repair' mends an index."
+        for name, holders in index.holders.items():
+            if len(holders) > 1:
+                raise FormatError(f"{self.path}: Two of its files hold {name!r}. {advice}")
+        for name in index.dangling():
+            if not any(name in tie.names for tie in self.groups):
+                raise FormatError(
+                    f"{self.path}: It lists {name!r}, but {index.listed[name]} does not hold that. "
+                    + advice
+                )
+
+
+def _read_shard(path: Path) -> Contents:
+    with files.mapped(path) as data:
+        is_torch = data[:4] == b"PK\x03\x04" or torch_file.is_legacy(data)
+        if files.is_safetensors(data) or not is_torch:
+            return safetensors_file.read(path)
+    shard = Checkpoint(path)
+    return shard.tensors, shard.table
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    """Whether a folder has a file that `locate` would take."""
+    return any(any(folder.glob(pattern)) for pattern in _IN_FOLDERS)
+
+
+def locate(path: Path) -> Path:
+    """The file that a path stands for."""
     if not path.is_dir():
         return path
-    patterns = ("model.safetensors", "*.safetensors.index.json", "*.safetensors")
-    found = files.find(path, *patterns, advice="Name one.")
+    found = files.find(path, *_IN_FOLDERS, advice="Name one.")
     if found is None:
-        raise FormatError(f"{path} holds no safetensors file.")
+        raise FormatError(f"{path} holds no safetensors file, and none of torch.save or ONNX.")
     return found
-
-
-def _read(path: Path) -> tuple[dict[str, Stored], Table]:
-    """Extensions say nothing, so the content decides."""
-    with files.mapped(path) as data, files.reading(path):
-        if data[8:9] == b"{" and not any(data[5:8]):
-            return safetensors_file.read(path)
-        if data[:4] in (b"PK\x03\x04", b"PK\x05\x06"):
-            return npz_file.read(path)
-        if (
-            data[:64].removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
-            and b"\0" not in data[:8]
-        ):
-            try:
-                index = json.loads(data[:])
-            except (ValueError, RecursionError) as error:
-                raise FormatError(f"It is not valid JSON: {error}.") from None
-            if sharded.INDEX_KEY in index:
-                return sharded.read(path, index)
-            return safetensors_file.read_shards(path, index.get("weight_map"))
-        for module, fits in ((minidb, minidb.is_minidb), (pickles, pickles.is_pickle)):
-            if fits(data):
-                return {n: Stored.of(x) for n, x in module.read_tensors(path).items()}, Table()
-        raise FormatError(
-            "It is not a safetensors, npz, minidb or pickle file, or it is cut short. For a "
-            "Caffe2 net, use load_nets."
-        )

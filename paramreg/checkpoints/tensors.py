@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from paramreg.arrays import (
     CAFFE2_CODES,
@@ -20,16 +19,23 @@ from paramreg.arrays import (
     as_shape,
 )
 from paramreg.errors import FormatError
-from paramreg.proto.schema import message_class
-
-PackedTensor = message_class("paramreg.PackedTensor")
-_TensorProto = message_class("caffe2.TensorProto")
 
 CHUNK_SIZE = 1_000_000
 _UNDEFINED, _BYTE = 0, 3  # Of `data_type`.
 _PLAIN, _BFLOAT16 = 0, 1  # Of `data_format`.
 _FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
 _LONGEST_VARINT = 10
+
+
+class UnknownType(FormatError):
+    """A tensor is whole, but its values are of a type that is not known here."""
+
+
+def message_class(name: str) -> Any:
+    """A class of protobuf, which checkpoints import only when a minidb needs it."""
+    from paramreg.proto import schema
+
+    return schema.message_class(name)
 
 
 class _Chunk(NamedTuple):
@@ -48,7 +54,7 @@ def encode_chunks(array: Array, chunk_size: int = CHUNK_SIZE) -> Iterator[Any]:
     flat = array.reshape(-1)
     for begin in range(0, max(flat.size, 1), chunk_size):
         values = flat[begin : begin + chunk_size].astype(dtype, copy=False)
-        tensor = PackedTensor(dims=array.shape, data_type=code)
+        tensor = message_class("paramreg.PackedTensor")(dims=array.shape, data_type=code)
         tensor.segment.begin, tensor.segment.end = begin, begin + values.size
         if is_bfloat16:
             tensor.data_format = _BFLOAT16
@@ -112,9 +118,11 @@ def _size(shape: Shape) -> int:
 
 
 def _decode(tensor: Any) -> _Chunk:
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
     if len(UnknownFieldSet(tensor)):  # Values that are not packed. Caffe2's class packs them.
-        whole = _TensorProto.FromString(tensor.SerializeToString())
-        tensor = PackedTensor.FromString(whole.SerializePartialToString())
+        whole = message_class("caffe2.TensorProto").FromString(tensor.SerializeToString())
+        tensor = type(tensor).FromString(whole.SerializePartialToString())
     shape = as_shape(tensor.dims)
     size = _size(shape)
     if math.prod(dim or 1 for dim in shape) >= 2**60:
@@ -133,13 +141,13 @@ def _values(tensor: Any) -> Array:
     if tensor.data_type == _UNDEFINED:  # A tensor that nothing ever filled.
         return np.empty(0, FLOAT32)
     if tensor.data_type not in (_BYTE, *CAFFE2_CODES.values()):
-        raise FormatError(f"its data type {tensor.data_type} is unknown")
+        raise UnknownType(f"its data type {tensor.data_type} is unknown")
     dtype = as_dtype(tensor.data_type)
     if tensor.data_format == _BFLOAT16 and dtype == FLOAT32:
         halves = _from_bytes(tensor.raw_data, np.dtype(np.uint16))
         return (halves.astype(np.uint32) << 16).view(FLOAT32)
     if tensor.data_format != _PLAIN:
-        raise FormatError(f"its data format {tensor.data_format} is unknown for {dtype}")
+        raise UnknownType(f"its data format {tensor.data_format} is unknown for {dtype}")
     if dtype == STRING:
         return np.array(list(tensor.string_data), STRING)
     if tensor.byte_data:

@@ -5,24 +5,31 @@ or hash a tuple without end, and numpy's own unpickling trusts the dtype that it
 """
 
 import io
+import mmap
 import pickletools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from paramreg.arrays import Array, as_shape
 from paramreg.errors import FormatError
 
-_OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_LITERAL = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)\d?")
+Source: TypeAlias = io.BytesIO | mmap.mmap
+
 _PLAIN_DTYPE = re.compile(r"[biufcSU]\d{1,6}")
 _UNKNOWN_ESCAPE = re.compile(rb"""\\[^xnrt'"]""")
 #: Copies of a file's data that reading it may make. References could ask for any number.
 _MOST_COPIES = 4
+#: What pickles of settings name. They hold no weights, and are passed over without a word.
+_HARMLESS = re.compile(
+    r"argparse\.Namespace|types\.SimpleNamespace|collections\.(Counter|deque)|pathlib\..*Path"
+    r"|datetime\.\w+|decimal\.Decimal|typing\.Any|torch\.(device|Size|torch_version\.TorchVersion)"
+    r"|builtins\.(bool|int|long|float|complex|str|unicode|bytearray|tuple|list|dict|range|xrange"
+    r"|slice|object)|numpy\.random\.[\w.]+|torch\.serialization\._get_layout"
+)
 
 
 @dataclass
@@ -30,7 +37,16 @@ class Unfinished:
     """An array or dtype, which a pickle first names and then fills in."""
 
     is_array: bool
+    #: It stays None for arrays and dtypes of objects or records.
     value: Any = None
+    is_plain: bool = True
+
+
+@dataclass(frozen=True)
+class Named:
+    """A class or function that a pickle names, or an object of that class. It does nothing."""
+
+    name: str
 
 
 def as_text(value: Any) -> str:
@@ -38,57 +54,107 @@ def as_text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else "" + value
 
 
-def unpickle(file: IO[bytes]) -> Any:
-    """The value of a pickle. Arrays come as `Unfinished`, Python 2's strings as bytes."""
-    machine = _Machine(_MOST_COPIES * file.seek(0, io.SEEK_END))
-    file.seek(0)
-    try:
-        return machine.run(file)
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, MemoryError):
-        raise FormatError(f"The pickle is damaged or cut short near byte {file.tell()}.") from None
+def _escaped_string(file: Source) -> bytes:
+    """The reader in pickletools takes only ASCII."""
+    escaped = file.readline().rstrip(b"\r\n")[1:-1]
+    if _UNKNOWN_ESCAPE.search(escaped.replace(b"\\\\", b"")):
+        raise ValueError
+    return escaped.decode("unicode_escape").encode("latin-1")
 
 
-class _Machine:
-    """The stack machine that a pickle is a program for."""
+def _instruction(opcode: pickletools.OpcodeInfo) -> tuple[str, Callable[[Any], Any] | None]:
+    """The family of an opcode, and the reader of its argument."""
+    name, read = opcode.name, opcode.arg.reader if opcode.arg else None
+    constants = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+    if name in constants:
+        return "LITERAL", lambda _: constants[name]
+    if name == "STRING":
+        return "LITERAL", _escaped_string
+    if read and name.endswith("BINSTRING"):
+        return "LITERAL", lambda file: as_text(read(file)).encode("latin-1")
+    if name in ("TUPLE1", "TUPLE2", "TUPLE3"):
+        return "TUPLE", lambda _: int(name[-1])
+    family = re.sub(r"^(SHORT_|LONG_)?(BIN)?|\d$", "", name).replace("MEMOIZE", "PUT")
+    is_literal = family in ("INT", "LONG", "FLOAT", "UNICODE", "BYTES", "BYTEARRAY")
+    return "LITERAL" if is_literal else family, read
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+
+_INSTRUCTIONS = {op.code.encode("latin-1"): _instruction(op) for op in pickletools.opcodes}
+
+
+class Unpickler:
+    """The stack machine that a pickle is a program for.
+
+    Arrays come as `Unfinished`, Python 2's strings as bytes, and other objects as `Named`.
+    """
+
+    def __init__(self, file: Source, size: int) -> None:
+        self._file, self._budget = file, _MOST_COPIES * size
         self._stack: list[Any] = []
         self._marked: list[list[Any]] = []
-        self._memo: dict[int, Any] = {}
+        #: The classes that it has objects of, unless they are known to be harmless.
+        self.unknown: dict[str, None] = {}
 
-    def run(self, file: IO[bytes]) -> Any:
-        while (opcode := _OPCODES[file.read(1)]).name != "STOP":
-            self._step(opcode.name, _argument(opcode, file))
-        return self._stack.pop()
+    def load(self) -> Any:
+        """The value of the next pickle in the file."""
+        try:
+            return self._run(self._file)
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, MemoryError):
+            near = self._file.tell()
+            raise FormatError(f"The pickle is damaged or cut short near byte {near}.") from None
 
-    def _step(self, name: str, argument: Any) -> None:
-        match name:
-            case "PROTO" | "FRAME":
-                pass
-            case "MARK":
-                self._marked.append(self._stack)
-                self._stack = []
-            case "POP" | "POP_MARK":
-                self._pop(1 if name == "POP" else None)
-            case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                self._memo[len(self._memo) if argument is None else argument] = self._stack[-1]
-            case "APPEND" | "APPENDS" | "ADDITEMS":
-                items = self._pop(1 if name == "APPEND" else None)
-                list.extend(self._stack[-1], items)
-            case "SETITEM" | "SETITEMS":
-                items = self._pop(2 if name == "SETITEM" else None)
-                dict.update(self._stack[-1], _dictionary(items))
-            case "BUILD":
-                self._finish(self._stack[-2], self._stack.pop())
-            case _:
-                value = self._value(name, argument)
-                self._stack.append(value)
+    def persistent(self, key: Any) -> Any:
+        """The object that a pickle refers to outside itself."""
+        raise FormatError("The pickle refers to data outside itself.")
 
-    def _value(self, name: str, argument: Any) -> Any:
-        match name:
-            case "GET" | "BINGET" | "LONG_BINGET":
-                return self._memo[argument]
+    def _run(self, file: Source) -> Any:
+        memo: dict[int, Any] = {}
+        while True:
+            family, read = _INSTRUCTIONS[file.read(1)]
+            argument: Any = read(file) if read else None
+            match family:
+                case "PUT":
+                    memo[len(memo) if argument is None else argument] = self._stack[-1]
+                case "LITERAL":
+                    self._stack.append(argument)
+                case "GET":
+                    self._stack.append(memo[argument])
+                case "MARK":
+                    self._marked.append(self._stack)
+                    self._stack = []
+                case "STOP":
+                    return self._stack.pop()
+                case "PROTO" | "FRAME":
+                    pass
+                case "POP" | "POP_MARK":
+                    self._pop(1 if family == "POP" else None)
+                case "APPEND" | "SETITEM" | "BUILD":
+                    self._fill(family, self._pop(2 if family == "SETITEM" else 1))
+                case "APPENDS" | "ADDITEMS" | "SETITEMS":
+                    self._fill(family, self._pop())
+                case _:
+                    value = self._value(family, argument)
+                    self._stack.append(value)
+
+    def _fill(self, family: str, items: list[Any]) -> None:
+        target = self._stack[-1]
+        if isinstance(target, Named):
+            return
+        if family.startswith("SETITEM"):
+            dict.update(target, _dictionary(items))
+        elif family != "BUILD":
+            list.extend(target, items)
+        elif not isinstance(target, dict):  # A state dict has attributes, which tell versions.
+            self._finish(target, *items)
+
+    def _value(self, family: str, argument: Any) -> Any:
+        match family:
+            case "TUPLE":
+                return tuple(self._pop(argument))
+            case "REDUCE":
+                return self._call(*self._pop(2))
+            case "PERSID":
+                return self.persistent(self._stack.pop())
             case "EMPTY_LIST" | "EMPTY_SET":
                 return []
             case "EMPTY_DICT":
@@ -97,33 +163,44 @@ class _Machine:
                 return self._pop()
             case "DICT":
                 return _dictionary(self._pop())
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                return tuple(self._pop(None if name == "TUPLE" else int(name[-1])))
-            case "GLOBAL":
-                return self._builder(*argument.split(" ", 1))
-            case "STACK_GLOBAL":
-                return self._builder(*map(as_text, self._pop(2)))
-            case "REDUCE":
-                builder, arguments = self._pop(2)
-                return builder(*arguments[:6])
-        if name in _CONSTANTS:
-            return _CONSTANTS[name]
-        if _LITERAL.fullmatch(name):
-            return argument
-        raise FormatError(f"The pickle uses the instruction {name}, which no array needs.")
+            case "GLOBAL" | "STACK_GLOBAL":
+                module, name = argument.split(" ", 1) if argument else self._pop(2)
+                module = as_text(module[:100]).replace("._core", ".core")
+                module = module.replace("__builtin__", "builtins").replace("copy_reg", "copyreg")
+                return self.builder(module, as_text(name[:100]))
+            case "NEWOBJ" | "NEWOBJ_EX":
+                return self._instance(self._pop(2 if family == "NEWOBJ" else 3)[0])
+        raise FormatError(f"The pickle uses the instruction {family}, which no array needs.")
+
+    def _call(self, callee: Any, arguments: Any) -> Any:
+        if not isinstance(callee, Named):
+            return callee(*arguments[:8])
+        is_class = callee.name.rpartition(".")[2][:1].isupper()
+        if not is_class and not _HARMLESS.fullmatch(callee.name):
+            raise FormatError(
+                f"The pickle asks for {callee.name!r}. Only arrays and plain containers are read, "
+                "and nothing was run."
+            )
+        return self._instance(callee)
+
+    def _instance(self, cls: Named) -> Named:
+        if not _HARMLESS.fullmatch(cls.name):
+            self.unknown[cls.name] = None
+        return cls
 
     def _pop(self, count: int | None = None) -> list[Any]:
         """The top `count` items, or all since the last mark."""
-        if count is not None:
-            return [self._stack.pop() for _ in range(count)][::-1]
-        items, self._stack = self._stack, self._marked.pop()
+        if count is None:
+            items, self._stack = self._stack, self._marked.pop()
+        elif len(items := self._stack[-count:]) == count:
+            del self._stack[-count:]
+        else:
+            raise IndexError
         return items
 
-    def _builder(self, module: str, name: str) -> Callable[..., Any] | None:
+    def builder(self, module: str, name: str) -> Any:
         """What stands in for a function or class that the pickle names."""
-        match module.replace("._core", ".core").replace("__builtin__", "builtins"), name:
-            case "numpy", "ndarray":
-                return None
+        match module, name:
             case "numpy", "dtype":
                 return _dtype
             case "numpy.core.multiarray", "_reconstruct":
@@ -142,11 +219,11 @@ class _Machine:
                 return lambda pairs=(): _dictionary(
                     [item for key, value in self._charge(pairs) for item in (key, value)]
                 )
-        wanted = f"{module[:60]}.{name[:60]}"
-        raise FormatError(
-            f"The pickle asks for {wanted!r}. Only arrays and plain containers are read, and "
-            "nothing was run."
-        )
+            case "collections", "defaultdict":
+                return lambda *_: {}
+            case "copyreg", "_reconstructor":
+                return lambda cls, *_: self._instance(cls)
+        return Named(f"{module}.{name}")
 
     def _charge(self, data: Any) -> Any:
         self._budget -= len(data)
@@ -158,16 +235,19 @@ class _Machine:
         if target.is_array:
             shape, dtype, is_fortran, data = state[-4:]
             target.value = self._array(data, dtype, shape, "F" if is_fortran else "C")
-        else:
-            target.value = target.value.newbyteorder(as_text(state[1]))
+            target.is_plain = dtype.is_plain
+        elif target.is_plain:
+            target.value = target.value.newbyteorder(as_text(state[1][:1]))
 
     def _from_buffer(
         self, data: Any, dtype: Unfinished, shape: Any, order: Any, axes: Any = None
     ) -> Unfinished:
         array = self._array(data, dtype, shape, "F" if order == "F" else "C")
-        return Unfinished(True, array if axes is None else array.transpose(axes))
+        return Unfinished(True, array.transpose(axes) if axes else array, dtype.is_plain)
 
-    def _array(self, data: Any, dtype: Unfinished, shape: Any, order: Any) -> Array:
+    def _array(self, data: Any, dtype: Unfinished, shape: Any, order: Any) -> Any:
+        if not dtype.is_plain:
+            return None
         if dtype.is_array or len(shape) > 32 or not all(_is_dimension(dim) for dim in shape):
             raise ValueError
         flat = np.frombuffer(self._charge(data), dtype.value)
@@ -175,21 +255,11 @@ class _Machine:
             array: Array = flat.reshape(as_shape(shape), order=order)
         except ValueError:
             raise FormatError(f"An array of shape {shape} has {flat.size} values.") from None
-        return array.astype(array.dtype.newbyteorder("="), copy=False)
+        return array.astype(array.dtype.str[1:], copy=False)
 
 
 def _is_dimension(value: object) -> bool:
     return isinstance(value, int) and abs(value) < 2**64
-
-
-def _argument(opcode: pickletools.OpcodeInfo, file: IO[bytes]) -> Any:
-    if opcode.name == "STRING":  # Its reader in pickletools takes only ASCII.
-        escaped = file.readline().rstrip(b"\r\n")[1:-1]
-        if _UNKNOWN_ESCAPE.search(escaped.replace(b"\\\\", b"")):
-            raise ValueError
-        return escaped.decode("unicode_escape").encode("latin-1")
-    value = opcode.arg.reader(file) if opcode.arg else None
-    return as_text(value).encode("latin-1") if opcode.name.endswith("BINSTRING") else value
 
 
 def _dictionary(items: list[Any]) -> dict[Any, Any]:
@@ -201,5 +271,5 @@ def _dictionary(items: list[Any]) -> dict[Any, Any]:
 def _dtype(code: Any, *_: Any) -> Unfinished:
     code = as_text(code[:20])
     if not _PLAIN_DTYPE.fullmatch(code):
-        raise FormatError(f"The pickle has an array of dtype {code!r}, which is not plain data.")
+        return Unfinished(False, is_plain=False)
     return Unfinished(False, np.dtype(code))

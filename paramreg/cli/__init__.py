@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from paramreg.cli import terminal
 from paramreg.cli.commands import app
-from paramreg.errors import ParamregError
+from paramreg.errors import ParamregError, ParamregWarning
 
 __all__ = ["main"]
 
@@ -14,6 +14,7 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: 0 if all is well, 1 with findings or differences, 2 on an error."""
     with warnings.catch_warnings():
+        warnings.simplefilter("default", ParamregWarning)
         warnings.showwarning = lambda message, *_, **__: terminal.complain("warning", str(message))
         try:
             app(arguments, prog_name="paramreg")

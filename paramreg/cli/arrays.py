@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from paramreg.arrays import Array, TensorType
 from paramreg.checkpoints import files, npz_file
 from paramreg.checkpoints.reader import Checkpoint
 from paramreg.checkpoints.stored import Stored, Table
 from paramreg.errors import FormatError, ParamregError, did_you_mean, listing
-from paramreg.graph import Array, TensorType
 
 
 def read_feeds(given: Sequence[str], inputs: Sequence[str]) -> dict[str, Array]:

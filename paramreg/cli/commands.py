@@ -1,13 +1,15 @@
 """The commands. Each opens its files, calls one module and prints the result."""
 
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option, Typer
 
-from paramreg import save_nets
-from paramreg.cli import arrays, checks, comparison, conversion, inspection, terminal
+import paramreg
+from paramreg.checkpoints.checking import Examination
+from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.repairing import Repair
+from paramreg.cli import arrays, comparison, conversion, inspection, terminal
 from paramreg.cli.options import (
     AllowFiles,
     Fetch,
@@ -20,11 +22,8 @@ from paramreg.cli.options import (
     Weights,
     parse_shapes,
 )
-from paramreg.cli.sources import Loaded, Opener, is_yaml
-from paramreg.errors import ParamregError
-from paramreg.formats.drawing import save_drawing, to_dot
-from paramreg.formats.nets.discovery import LostWeights
-from paramreg.formats.yaml.schema import describe
+from paramreg.cli.sources import Loaded, Opener, is_model, is_yaml
+from paramreg.errors import ParamregError, listing
 
 app = Typer(
     no_args_is_help=True,
@@ -37,6 +36,8 @@ app = Typer(
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         terminal.say([f"paramreg {version('paramreg')}"])
         raise Exit
 
@@ -47,7 +48,7 @@ def _paramreg(
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Build, inspect, run, convert, check, compare and draw models that share parameters."""
+    """Build, inspect, run, convert, check, repair, compare and draw models with tied weights."""
 
 
 @app.command()
@@ -63,7 +64,7 @@ def build(
     """Write the init net, with the initializers, and the predict net."""
     model = Opener(allow_files, no_verify, max_memory).model(source, predict).model
     with terminal.working(f"Writing {output}"):
-        written = save_nets(output, model, outputs=model.outputs, text=text)
+        written = paramreg.save_nets(output, model, outputs=model.outputs, text=text)
     terminal.say(f"Wrote {path}" for path in written)
 
 
@@ -81,7 +82,7 @@ def inspect(
     max_memory: MaxMemory = None,
 ) -> None:
     """List the parameters, ties, inputs, outputs and operators of a model or a checkpoint."""
-    opener = Opener(allow_files, no_verify, max_memory)
+    opener = Opener(allow_files, no_verify, max_memory, needs_no_values=True)
     opened = opener.either(source, predict, parse_shapes(shapes))
     facts = (
         inspection.report(opened) if explain is None else inspection.explanation(opened, explain)
@@ -140,7 +141,7 @@ def convert(
         Option(
             "--output",
             "-o",
-            help="A folder, or .onnx, .pt2, .safetensors, .npz or .minidb.",
+            help="A folder, or .onnx, .pt2, .safetensors, .pt, .npz or .minidb.",
         ),
     ],
     predict: Predict = None,
@@ -183,17 +184,51 @@ def check(
     no_verify: NoVerify = False,
     max_memory: MaxMemory = None,
 ) -> None:
-    """Find lost, non-finite, unused, duplicated or wrongly tied weights. Takes checkpoints too."""
-    try:
-        found = checks.findings(Opener(allow_files, no_verify, max_memory).either(source, predict))
-    except LostWeights as error:
-        found = [checks.lost(error.names)]
+    """Find broken ties, and lost, non-finite, unused or duplicated weights."""
+    if is_model(source, predict):
+        from paramreg.cli import checks
+
+        found = checks.findings(Opener(allow_files, no_verify, max_memory), source, predict)
+    else:
+        with terminal.progress() as progress:
+            found = Examination(Checkpoint(source, mending=True), progress).findings()
+    wasted = sum(finding.wasted_bytes for finding in found)
     if as_json:
-        wasted = sum(finding.wasted_bytes for finding in found)
         terminal.say_json({"findings": [item._asdict() for item in found], "wasted_bytes": wasted})
     else:
-        terminal.say(checks.as_lines(found))
+        terminal.say(terminal.listed(found, "finding", wasted))
     raise Exit(1 if found else 0)
+
+
+@app.command()
+def repair(
+    source: Annotated[
+        Path, Argument(metavar="SOURCE", help="A checkpoint, or a Hugging Face folder.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The new file or folder.")],
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="The side of a broken tie that wins. May be repeated."),
+    ] = None,
+    untie: Annotated[
+        bool, Option("--untie", help="Keep both sides of each other broken tie.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a copy of a checkpoint without the faults that check finds."""
+    if is_model(source, None) and (source.is_file() or any(source.glob("*init*"))):
+        raise ParamregError(f"{source} is a model with a net. Only checkpoints can be repaired.")
+    with terminal.progress() as progress:
+        plan = Repair(source, output, keep or (), untie, progress)
+        plan.write()
+    if as_json:
+        parts = {"mended": plan.mended, "remaining": plan.remaining}
+        terminal.say_json({key: [item._asdict() for item in part] for key, part in parts.items()})
+    else:
+        terminal.say(f"Mended {item.kind}: {listing(item.names)}" for item in plan.mended)
+        terminal.say(f"Not mended, {item.kind}: {item.message}" for item in plan.remaining)
+        terminal.say([f"Wrote {output}" + ("" if plan.mended else ", with nothing mended.")])
+    raise Exit(1 if plan.remaining else 0)
 
 
 @app.command()
@@ -212,11 +247,16 @@ def diff(
         raise BadParameter("Give two paths, or four for two pairs of nets.")
     opener = Opener(allow_files, no_verify, max_memory)
     pairs = zip(paths, (None, None)) if len(paths) == 2 else zip(paths[::2], paths[1::2])
-    found = comparison.changes(*(opener.either(*pair) for pair in pairs))
+    a, b = (opener.either(*pair) for pair in pairs)
+    found = comparison.changes(*(s.checkpoint() if isinstance(s, Loaded) else s for s in (a, b)))
+    if isinstance(a, Loaded) and isinstance(b, Loaded):
+        from paramreg.cli import net_changes
+
+        found += net_changes.changes(a, b)
     if as_json:
         terminal.say_json({"differences": [change._asdict() for change in found]})
     else:
-        terminal.say(comparison.as_lines(found))
+        terminal.say(terminal.listed(found, "difference"))
     raise Exit(1 if found else 0)
 
 
@@ -232,7 +272,9 @@ def draw(
     max_memory: MaxMemory = None,
 ) -> None:
     """Draw a model, with scopes as boxes and shared parameters in colour."""
-    opener = Opener(allow_files, no_verify, max_memory)
+    from paramreg.formats.drawing import save_drawing, to_dot
+
+    opener = Opener(allow_files, no_verify, max_memory, needs_no_values=True)
     model = opener.model(source, predict, parse_shapes(shapes)).model
     with terminal.working(f"Drawing {output}"):
         save_drawing(output, to_dot(model.net, model.outputs, folded=fold))
@@ -242,4 +284,6 @@ def draw(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of YAML models, for editors."""
+    from paramreg.formats.yaml.schema import describe
+
     terminal.say_json(describe())

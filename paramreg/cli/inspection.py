@@ -3,15 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from paramreg.arrays import Shape, TensorType, human_bytes
+from paramreg.checkpoints import storage
 from paramreg.checkpoints.reader import Checkpoint
 from paramreg.cli.sources import Loaded
 from paramreg.cli.terminal import columns, counted
 from paramreg.errors import UnknownNameError, did_you_mean
-from paramreg.graph import DType, Shape, TensorType
-from paramreg.graph.types import human_bytes
-from paramreg.model import ModelHelper
+
+if TYPE_CHECKING:
+    from paramreg.model import ModelHelper
 
 Report = dict[str, Any]
 _ALIASES_SHOWN = 3
@@ -22,9 +24,14 @@ def report(source: Loaded | Checkpoint) -> Report:
     return _of_model(source.model) if isinstance(source, Loaded) else _of_checkpoint(source)
 
 
-def _of_model(model: ModelHelper) -> Report:
+def _of_model(model: "ModelHelper") -> Report:
     declared = [model.registry[info.name] for info in model.params()]
-    parameters = [_parameter(p.names, p.shape, p.dtype, p.tags) for p in declared]
+    parameters = [
+        _parameter(p.names, None, None, 0, p.tags)
+        if p.is_opaque
+        else _parameter(p.names, p.shape, p.dtype.name, p.nbytes, p.tags)
+        for p in declared
+    ]
     return {
         "kind": "model",
         "name": model.name,
@@ -37,8 +44,9 @@ def _of_model(model: ModelHelper) -> Report:
 
 def _of_checkpoint(file: Checkpoint) -> Report:
     def entry(names: Sequence[str]) -> Report:
-        shape, dtype, _ = file.tensors[names[0]]
-        return _parameter(names, shape, dtype, file.table.tags.get(names[0], ()))
+        stored, tags = file.tensors[names[0]], file.table.tags.get(names[0], ())
+        dtype, nbytes = storage.dtype_name(stored), storage.nbytes(stored)
+        return _parameter(names, stored.shape, dtype, nbytes, tags)
 
     parameters = list(map(entry, file.names().values()))
     saved = sum(p["bytes"] for p in parameters for name in p["aliases"] if name not in file.tensors)
@@ -58,14 +66,12 @@ def _blob(name: str, kind: TensorType) -> Report:
     }
 
 
-def _parameter(names: Sequence[str], shape: Shape, dtype: DType, tags: Iterable[str]) -> Report:
-    size = math.prod(dim or 0 for dim in shape)
-    sizes = {"size": size, "bytes": size * dtype.itemsize}
-    return (
-        _blob(names[0], TensorType(shape, dtype))
-        | sizes
-        | {"tags": sorted(tags), "aliases": names[1:]}
-    )
+def _parameter(
+    names: Sequence[str], shape: Shape | None, dtype: str | None, nbytes: int, tags: Iterable[str]
+) -> Report:
+    size = 0 if shape is None else math.prod(dim or 0 for dim in shape)
+    kind = {"name": names[0], "shape": shape, "dtype": dtype, "size": size, "bytes": nbytes}
+    return kind | {"tags": sorted(tags), "aliases": names[1:]}
 
 
 def _totals(parameters: list[Report], saved: int) -> Report:
@@ -95,11 +101,11 @@ def as_lines(facts: Report) -> Iterator[str]:
         nbytes = human_bytes(sum(tensor["bytes"] for tensor in state))
         yield f"{counted(len(state), 'tensor')} of training state, {nbytes}"
     saved = facts["bytes_saved_by_sharing"]
-    yield (
-        f"{counted(len(facts['parameters']), 'parameter')}, {counted(facts['size'], 'value')}, "
-        f"{human_bytes(facts['bytes'])}"
-        + (f"; sharing saves {human_bytes(saved)}" if saved else "")
-    )
+    size = f"{counted(facts['size'], 'value')}, {human_bytes(facts['bytes'])}"
+    if facts["parameters"] and all(p["shape"] is None for p in facts["parameters"]):
+        size = "whose shapes only the init net knows"
+    sharing = f"; sharing saves {human_bytes(saved)}" if saved else ""
+    yield f"{counted(len(facts['parameters']), 'parameter')}, {size}{sharing}"
 
 
 def _type_cells(blob: Report) -> tuple[str, str]:
@@ -110,8 +116,9 @@ def _row(parameter: Report) -> tuple[str, ...]:
     aliases = list(parameter["aliases"])
     if len(aliases) > _ALIASES_SHOWN:
         aliases[_ALIASES_SHOWN - 1 :] = [f"and {len(aliases) - _ALIASES_SHOWN + 1} more"]
-    notes = (human_bytes(parameter["bytes"]), ", ".join(parameter["tags"]), ", ".join(aliases))
-    return (parameter["name"], *_type_cells(parameter), *notes)
+    sizes = (*_type_cells(parameter), human_bytes(parameter["bytes"]))
+    notes = (", ".join(parameter["tags"]), ", ".join(aliases))
+    return (parameter["name"], *(sizes if parameter["shape"] is not None else "???"), *notes)
 
 
 def explanation(source: Loaded | Checkpoint, name: str) -> Report:

@@ -36,7 +36,8 @@ Source = Annotated[
     Path,
     Argument(
         metavar="MODEL",
-        help="A YAML file, an init net, a folder with an init and a predict net, or a minidb.",
+        help="A YAML file, an init net, a folder with an init and a predict net, or a minidb. "
+        "Or a checkpoint: a file of weights, or a Hugging Face folder.",
     ),
 ]
 Predict = Annotated[

@@ -1,26 +1,22 @@
 """Opening what a path on the command line names: a model of any kind, or a checkpoint."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from paramreg import load_checkpoint, load_nets
-from paramreg.checkpoints import files
+import paramreg
+from paramreg.arrays import Shape, require_memory
+from paramreg.checkpoints import files, onnx_file, reader, records, writer
 from paramreg.checkpoints.reader import Checkpoint
 from paramreg.checkpoints.stored import Stored, Table
 from paramreg.cli import terminal
-from paramreg.errors import FormatError, ParamregError, Site
-from paramreg.formats.nets import predictor
-from paramreg.formats.saving import contents
-from paramreg.formats.yaml import MAX_DEPTH, MAX_OPERATORS
-from paramreg.formats.yaml.builder import build_file
-from paramreg.formats.yaml.nodes import Limits
-from paramreg.graph import Shape
-from paramreg.graph.types import require_memory
-from paramreg.model import ModelHelper
-from paramreg.runtime import Workspace
+from paramreg.errors import FormatError, ParamregError, Site, warn
+
+if TYPE_CHECKING:  # A command on a checkpoint does not wait for the engine to be imported.
+    from paramreg.model import ModelHelper
+    from paramreg.runtime import Workspace
 
 _YAML_SUFFIXES = (".yaml", ".yml")
-_CHECKPOINT_SUFFIXES = (".safetensors", ".npz", ".minidb", ".pkl", ".pickle", ".json")
+_CHECKPOINT_SUFFIXES = (*writer.SUFFIXES, ".onnx", ".pkl", ".pickle", ".json")
 _NET_SUFFIXES = (".pb", ".pbtxt", ".prototxt")
 
 
@@ -35,22 +31,24 @@ class Loaded(NamedTuple):
     """A model with its values."""
 
     path: Path
-    model: ModelHelper
-    ws: Workspace
+    model: "ModelHelper"
+    ws: "Workspace"
     #: The lines of a YAML file that declare a parameter again on purpose.
     reuses: frozenset[Site] = frozenset()
 
-    def workspace(self, weights: Path | None = None) -> Workspace:
+    def workspace(self, weights: Path | None = None) -> "Workspace":
         """The workspace, once it is known to fit in memory, with the values in `weights`."""
         with files.reading(self.path):
             total = sum(parameter.nbytes for parameter in self.model.registry.values())
             require_memory("Its parameters' total", total, self.ws.held.environment.max_memory)
         if weights is not None:
-            load_checkpoint(weights, self.ws)
+            paramreg.load_checkpoint(weights, self.ws)
         return self.ws
 
     def checkpoint(self) -> Checkpoint:
         """The values as a checkpoint would hold them. None is made before it is read."""
+        from paramreg.formats.saving import contents
+
         return Tensors(self.path, *contents(self.workspace()))
 
 
@@ -60,14 +58,24 @@ class Opener(NamedTuple):
     allow_files: bool
     no_verify: bool
     max_memory: int | None
+    #: Whether a predict net will do without its init net.
+    needs_no_values: bool = False
 
     def model(
         self, path: Path, predict: Path | None, shapes: dict[str, Shape] | None = None
     ) -> Loaded:
         """A model. A file that is of no other kind is read as YAML."""
+        from paramreg.formats.nets.outline import lone_predict_net, outline
+        from paramreg.formats.yaml import MAX_DEPTH, MAX_OPERATORS
+        from paramreg.formats.yaml.builder import build_file
+        from paramreg.formats.yaml.nodes import Limits
+
         with terminal.working(f"Reading {path}"):
             if predict is not None or _holds_nets(path):
-                model, ws = load_nets(
+                if self.needs_no_values and predict is None and (net := lone_predict_net(path)):
+                    model = outline(net, shapes or {}, verify=not self.no_verify)
+                    return Loaded(path, model, paramreg.Workspace(model))
+                model, ws = paramreg.load_nets(
                     path,
                     predict,
                     input_shapes=shapes,
@@ -77,8 +85,14 @@ class Opener(NamedTuple):
                 )
                 return Loaded(path, model, ws)
             if path.is_dir() or path.suffix.lower() in _CHECKPOINT_SUFFIXES:
+                file = Checkpoint(path)
+                if file.container == "onnx":
+                    raise FormatError(
+                        f"{file.path} is an ONNX model. paramreg takes its weights, but does not "
+                        "read it as a net. Give its source, or run it with ONNX Runtime."
+                    )
                 raise FormatError(
-                    f"{Checkpoint(path).path} is a checkpoint, which holds no net. Give a model, "
+                    f"{file.path} is a checkpoint, which holds no net. Give a model, "
                     "and the checkpoint with --weights."
                 )
             if shapes:
@@ -87,16 +101,26 @@ class Opener(NamedTuple):
                     "converting it to .onnx or .pt2."
                 )
             model, reuses = build_file(path, Limits(MAX_OPERATORS, MAX_DEPTH))
-        ws = Workspace(model, allow_files=self.allow_files, max_memory=self.max_memory)
+        ws = paramreg.Workspace(model, allow_files=self.allow_files, max_memory=self.max_memory)
         return Loaded(path, model, ws, reuses)
 
     def either(
         self, path: Path, predict: Path | None, shapes: dict[str, Shape] | None = None
     ) -> Loaded | Checkpoint:
         """A model or a checkpoint."""
-        if predict is not None or is_yaml(path) or _holds_nets(path):
+        if is_model(path, predict):
             return self.model(path, predict, shapes)
-        return Checkpoint(path)
+        file = Checkpoint(path, mending=True)
+        for _, fault in list(file.index.faults())[:1] if file.index else ():
+            if file.index and file.index.absent:
+                raise FormatError(f"{file.path} {fault}.")
+            warn(f"{file.path} {fault}. 'paramreg check' tells more.")
+        return file.with_true_ties()
+
+
+def is_model(path: Path, predict: Path | None) -> bool:
+    """Whether the paths name a model, and not a checkpoint."""
+    return predict is not None or is_yaml(path) or _holds_nets(path)
 
 
 def is_yaml(path: Path) -> bool:
@@ -106,15 +130,13 @@ def is_yaml(path: Path) -> bool:
 
 def _holds_nets(path: Path) -> bool:
     if path.is_dir():
-        return any(path.glob("*init*.pb*")) or not any(path.glob("*.safetensors*"))
+        return any(path.glob("*init*.pb*")) or not reader.holds_checkpoint(path)
     suffix = path.suffix.lower()
     if is_yaml(path):
         return False
-    if suffix in (".onnx", ".pt2"):
-        kind = "ONNX" if suffix == ".onnx" else "PT2"
-        raise FormatError(
-            f"paramreg writes {kind} but does not read it. Give the source of {path}."
-        )
+    if suffix == ".pt2":
+        raise FormatError(f"paramreg writes PT2 but does not read it. Give the source of {path}.")
     with files.mapped(path) as data:
         is_init = "init" in path.name and suffix not in _CHECKPOINT_SUFFIXES
-        return suffix in _NET_SUFFIXES or is_init or predictor.is_predictor(data)
+        is_predictor = (records.first_key(data) or b"").startswith(b"!!META_NET_DEF")
+        return (suffix in _NET_SUFFIXES or is_init or is_predictor) and not onnx_file.is_onnx(data)

@@ -3,17 +3,13 @@
 import json
 import math
 import sys
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TextIO, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TextIO
 
-from rich import progress
-from rich.console import Console
-from rich.text import Text
-
+from paramreg.arrays import human_bytes
 from paramreg.model.table import aligned, printable
 
-_Item = TypeVar("_Item")
 #: The library's messages name keywords, which are options here.
 _OPTIONS = {
     "verify=False": "--no-verify",
@@ -61,14 +57,34 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def listed(items: Sequence[Any], noun: str, wasted: int = 0) -> Iterator[str]:
+    """Findings or differences, a line each, and their count."""
+    yield from (f"{item.kind}: {item.message}" for item in items)
+    waste = f", {human_bytes(wasted)} wasted" if wasted else ""
+    yield f"{counted(len(items), noun)}{waste}." if items else f"No {noun}s."
+
+
 def working(what: str) -> AbstractContextManager[object]:
     """A spinner while the block runs, if standard error is a terminal."""
+    if not sys.stderr.isatty():
+        return nullcontext()
+    from rich.console import Console
+    from rich.text import Text
+
     return Console(stderr=True).status(Text(printable(what)))
 
 
-def tracked(items: Collection[_Item], what: str) -> Iterable[_Item]:
-    """The items, with a progress bar if standard error is a terminal."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        return items
-    return progress.track(list(items), what, console=console, transient=True)
+@contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A function of an activity, what is done and the total. It moves a bar on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda *_: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("")
+        yield lambda what, done, total: bar.update(
+            task, description=what, completed=done, total=total
+        )

@@ -67,6 +67,32 @@ def test_faults_of_a_foreign_pair(cli):
     assert found(cli("check init.pbtxt predict.pbtxt --json")) == [("suspect-tie", "w")]
 
 
+def test_a_convolution_and_a_batch_norm_of_one_name(cli):
+    shapes = {"c_w": [2, 2, 1, 1], **{name: [2] for name in ("c_b", "c_s", "c_rm", "c_riv")}}
+    fill = 'op {{ type: "XavierFill" output: "{}" arg {{ name: "shape" ints: {} }} }}'
+    Path("init.pbtxt").write_text("\n".join(fill.format(*item) for item in shapes.items()))
+    Path("predict.pbtxt").write_text(
+        """op { type: "Conv" input: ["x", "c_w", "c_b"] output: "c" arg { name: "kernel" i: 1 } }
+        op { type: "SpatialBN" input: ["c", "c_s", "c_b", "c_rm", "c_riv"] output: "y"
+             arg { name: "is_test" i: 1 } }"""
+    )
+    assert found(cli("check init.pbtxt predict.pbtxt --json")) == [("suspect-tie", "c_b")]
+
+
+def test_a_predict_net_alone_is_inspected_and_drawn(cli):
+    write_pair("", ["xy", "yz"])
+    facts = cli("inspect predict.pbtxt --json").json
+    assert [(p["name"], p["shape"]) for p in facts["parameters"]] == [("w", None), ("b", None)]
+    assert [blob["name"] for blob in facts["inputs"]] == ["x"]
+    assert cli("draw predict.pbtxt -o a.dot").code == 0
+    assert "2 uses" in Path("a.dot").read_text()
+    cli("build siamese.yaml -o nets")
+    whole = cli("inspect nets --json").json
+    Path("nets/init_net.pb").unlink()
+    assert cli("inspect nets --json").json == whole
+    assert "init net" in cli("run nets").err
+
+
 def test_duplicates_and_their_bytes(cli):
     zeros = np.zeros(4, np.float32)
     tensors = {"a": TABLE, "b": TABLE, "c": TABLE, "d": TABLE + 1, "b1": zeros, "b2": zeros}

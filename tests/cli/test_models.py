@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import paramreg as pr
-from paramreg.checkpoints import safetensors_file
+from paramreg.checkpoints import storage
 from paramreg.formats.yaml.schema import describe
 
 
@@ -87,7 +87,7 @@ def test_explain(cli, distance):
 
 
 def test_a_checkpoint_is_inspected_without_its_tensors(cli, distance, monkeypatch):
-    monkeypatch.setattr(safetensors_file, "_view", lambda *_: pytest.fail("a tensor was read"))
+    monkeypatch.setattr(storage, "view", lambda *_: pytest.fail("a tensor was read"))
     assert "4 parameters, 10,384 values" in cli("inspect trained.safetensors").out
 
 
@@ -118,8 +118,7 @@ def test_a_model_of_terabytes_is_inspected_but_not_made(cli):
         ("convert trained.safetensors -o m.onnx", "needs a net"),
         ("convert siamese.yaml -o m.onnx --input left/image=1,2", "cannot be (1, 2)"),
         ("inspect siamese.yaml --input left/image=1,64", "declares the shapes"),
-        ("inspect m.onnx", "does not read it"),
-        ("run m.onnx", "does not read it"),
+        ("run m.pt2", "does not read it"),
         ("convert recurrent.yaml --weights trained.safetensors -o m.npz", "embed_w"),
         ("draw siamese.yaml -o picture.doc", ".svg"),
     ],

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from paramreg.checkpoints import pickles
+from paramreg.checkpoints.reader import Checkpoint
 from paramreg.errors import FormatError
 
 DATA = Path(__file__).parents[1] / "data"
@@ -23,7 +24,7 @@ ARRAYS = {
 
 def read(tmp_path, data):
     (tmp_path / "w.pkl").write_bytes(data)
-    return pickles.read_tensors(tmp_path / "w.pkl")
+    return Checkpoint(tmp_path / "w.pkl")
 
 
 def assert_holds(got, arrays):
@@ -48,7 +49,7 @@ def test_python_2(protocol):
     """Python 2.7 and numpy 1.16 wrote `ARRAYS` to these files, as Detectron does."""
     path = DATA / f"python2_protocol{protocol}.pkl"
     assert pickles.is_pickle(path.read_bytes())
-    assert_holds(pickles.read_tensors(path), ARRAYS)
+    assert_holds(Checkpoint(path), ARRAYS)
 
 
 @pytest.mark.parametrize("protocol", [2, 5])

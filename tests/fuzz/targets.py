@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import pickle
+import shutil
 import warnings
 import zipfile
 from contextlib import suppress
@@ -14,8 +15,9 @@ import numpy as np
 
 import paramreg as pr
 from paramreg import layers, optim
-from paramreg.checkpoints import minidb, records
+from paramreg.checkpoints import minidb, records, safetensors_file
 from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.stored import Stored
 from paramreg.formats.nets.saving import save_predictor
 from paramreg.proto import schema
 from tests.fuzz.edits import Dice, edit_bytes, edit_json, edit_message, edit_text
@@ -49,7 +51,7 @@ def feeds(model):
 class Targets:
     """Sound files in `folder`, and a method for each way to damage them."""
 
-    NAMES = ("databases", "archives", "nets", "manifests", "tables", "yaml")
+    NAMES = ("databases", "archives", "nets", "manifests", "tables", "yaml", "pytorch", "folders")
 
     def __init__(self, folder):
         self.folder, self.file = Path(folder), Path(folder, "damaged")
@@ -106,6 +108,33 @@ class Targets:
             edit = _edit_npy_header if kind == 3 else edit_bytes
             data = _edit_member(dice, self.folder / "packed.npz", functools.partial(edit, dice))
         self._load(data)
+
+    def pytorch(self, dice):
+        path = ROOT / "tests/data" / dice.pick(["torch_zip.pt", "torch_legacy.pt"])
+        if path.name == "torch_zip.pt" and dice.below(4):
+            data = _edit_member(dice, path, functools.partial(edit_bytes, dice), "data.pkl")
+        else:
+            data = edit_bytes(dice, path.read_bytes())
+        self._load(data)
+        pr.check_checkpoint(self.file)
+
+    def folders(self, dice):
+        folder, copy = self.folder / "hub", self.folder / "repaired"
+        shutil.rmtree(copy, ignore_errors=True)
+        shards = {"a.safetensors": "shared.weight", "b.safetensors": "lm_head.weight"}
+        classes = ["T5ForConditionalGeneration", "BartModel", "EncoderDecoderModel", "Other"]
+        config = {"architectures": [dice.pick(classes)], "tie_word_embeddings": True}
+        config |= {"encoder": {"model_type": "t5"}, "decoder": {"model_type": "bert"}}
+        index = {"metadata": {}, "weight_map": {name: shard for shard, name in shards.items()}}
+        for number, (shard, name) in enumerate(shards.items()):
+            tensors = {name: Stored.of(np.arange(4.0) + number)}
+            safetensors_file.write(folder / shard, tensors, None)
+        words = [*shards, *shards.values(), *classes, *config, "model_type"]
+        for name, document in (("config.json", config), ("model.safetensors.index.json", index)):
+            edited = edit_json(dice, document, words) if dice.below(2) else document
+            (folder / name).write_text(json.dumps(edited))
+        pr.check_checkpoint(folder)
+        pr.repair_checkpoint(folder, copy, keep=["shared.weight"][: dice.below(2)], untie=True)
 
     def nets(self, dice):
         from google.protobuf import text_format
@@ -210,11 +239,11 @@ def _edit_npy_header(dice, data):
     return data[:8] + len(header).to_bytes(2, "little") + header + data[end + 1 :]
 
 
-def _edit_member(dice, path, edit):
+def _edit_member(dice, path, edit, suffix=""):
     """Damage one member of a zip file, and leave the checksums sound."""
     file = io.BytesIO()
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(file, "w") as archive:
-        chosen = dice.pick(source.namelist())
+        chosen = dice.pick([name for name in source.namelist() if name.endswith(suffix)])
         for name in source.namelist():
             archive.writestr(name, edit(source.read(name)) if name == chosen else source.read(name))
     return file.getvalue()

@@ -13,7 +13,7 @@ from paramreg.caffe2.errors import Caffe2RuntimeError, require
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core
 from paramreg.caffe2.python._operators import argument_value
-from paramreg.checkpoints.tensors import PackedTensor, decode_chunks, encode_chunks
+from paramreg.checkpoints.tensors import decode_chunks, encode_chunks, message_class
 from paramreg.errors import FormatError
 from paramreg.graph import Array
 from paramreg.graph.types import CAFFE2_CODES
@@ -52,7 +52,9 @@ def NumpyArrayToCaffe2Tensor(arr: Array, name: str | None = None) -> Any:
 def Caffe2TensorToNumpyArray(tensor: Any) -> Array:
     """The array of a `TensorProto`."""
     try:
-        return decode_chunks([PackedTensor.FromString(tensor.SerializeToString())])
+        return decode_chunks(
+            [message_class("paramreg.PackedTensor").FromString(tensor.SerializeToString())]
+        )
     except FormatError as error:
         raise FormatError(f"The TensorProto is damaged: {error}.") from None
 

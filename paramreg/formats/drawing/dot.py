@@ -164,7 +164,8 @@ class _Picture:
             if name in self.shared:
                 layer = layers.setdefault(name.rpartition("_")[0] or name, len(layers))
                 fill, self.colours[name] = _COLOURS[layer % len(_COLOURS)]
-                size = _dims(self.parameters[name].shape) or "scalar"
+                shape = self.parameters[name].shape
+                size = _dims(shape) or ("?" if shape is None else "scalar")
                 label = _label(name, f"{size}, {self.shared[name]} uses")
                 style = f'fillcolor="{fill}" color="{self.colours[name]}"'
                 box = self.homes[name] if self.homes[name] in self.members else ()

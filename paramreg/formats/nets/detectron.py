@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paramreg.checkpoints import pickles
+from paramreg.checkpoints import pickles, storage
 from paramreg.checkpoints.files import PathLike
 from paramreg.errors import FormatError
 from paramreg.formats.nets.net_file import NetFile
@@ -19,8 +19,9 @@ def as_init_net(path: PathLike, predict: Graph) -> NetFile:
     ops = list(with_nested(predict.ops))
     read = {name for op in ops for name in op.inputs}
     arrays: dict[str, Array] = {}
-    for name, array in pickles.read_tensors(path).items():
-        if name in read or not name.endswith("_momentum"):
+    for name, stored in pickles.read(path)[0].items():
+        if name in read or (storage.is_readable(stored) and not name.endswith("_momentum")):
+            array = stored.load()
             name = _SCOPE + name if name not in read and _SCOPE + name in read else name
             arrays[name] = array.astype(np.float32) if array.dtype == np.float64 else array
 

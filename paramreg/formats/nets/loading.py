@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from paramreg.checkpoints import files, pickles
+from paramreg.checkpoints import files, onnx_file, pickles
 from paramreg.checkpoints.files import PathLike
 from paramreg.errors import FormatError, expect, listing
 from paramreg.formats.nets import detectron, net_file, predictor
@@ -87,6 +87,8 @@ def _locate(source: Path, predict: PathLike | None) -> tuple[Path, PathLike | No
         with files.mapped(source) as data:
             if predictor.is_predictor(data):
                 return source, None
+            if onnx_file.is_onnx(data):
+                net_file.read_net(source)  # Which tells what it is.
     twin = source.with_name(source.name.replace("init", "predict"))
     if "init" not in source.name:
         raise FormatError(

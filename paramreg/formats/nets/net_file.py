@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from paramreg.checkpoints import files
+from paramreg.checkpoints import files, onnx_file
 from paramreg.checkpoints.files import PathLike
 from paramreg.errors import FormatError
 from paramreg.graph import Graph, Op
@@ -88,6 +88,10 @@ def _parse_text(data: bytes) -> Any:
 
 
 def _parse_binary(data: Any) -> Graph:
+    if onnx_file.is_onnx(data):
+        raise FormatError(
+            "It is an ONNX model, not a Caffe2 net. load_checkpoint reads its weights."
+        )
     try:
         message, arrays = bulk.parse(data)
     except DecodeError:

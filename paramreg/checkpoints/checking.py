@@ -1,0 +1,277 @@
+"""Finding the faults of a checkpoint. Its values are read once, a block at a time."""
+
+import functools
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from paramreg.arrays import Array, human_bytes, is_float
+from paramreg.checkpoints import architectures, shard_index, storage, ties, values
+from paramreg.checkpoints.files import PathLike
+from paramreg.checkpoints.findings import Finding
+from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.ties import Tie
+from paramreg.errors import listing, warn
+
+#: Is told what is being done, and how many of how many bytes are done.
+Progress = Callable[[str, int, int], None]
+#: Tables that every layer computes alike: of positions, filters and quantization.
+_COMPUTED = re.compile(
+    r"rotary|rope|inv_freq|_cached|embed_positions|pos\w*_enc|quant_(map|state)"
+    r"|(freqs\w*|mask|filter|window|anchors|\bpe)$"
+)
+_BIAS = re.compile(r"(bias\w*|_b|beta)$")
+#: The vectors of an ONNX graph that are no longer are mostly arguments, such as a resize's scales.
+_ARGUMENT_SIZE = 16
+
+
+class Duplicate(NamedTuple):
+    """Stored tensors with the same values."""
+
+    names: list[str]
+    #: Those that are the transpose of the first.
+    transposed: list[str]
+    wasted_bytes: int
+
+
+def check_checkpoint(path: PathLike) -> list[Finding]:
+    """What is wrong with a checkpoint or a Hugging Face folder, as `paramreg check` tells it.
+
+    The kinds are `broken-tie`, `lost`, `stale-index`, `non-finite` and `duplicate`. If the folder's
+    architecture is not known, a warning says that its ties were not checked.
+    """
+    return Examination(Checkpoint(path, mending=True)).findings()
+
+
+class Examination:
+    """One pass over a checkpoint, and what it found, by kind."""
+
+    def __init__(self, file: Checkpoint, progress: Progress | None = None) -> None:
+        self.file = file
+        self.non_finite: list[Finding] = []
+        alike: dict[object, list[str]] = defaultdict(list)
+        for name, array in arrays(file, file.tensors, progress):
+            self.non_finite += non_finite(name, array)
+            if self._may_be_duplicate(name, array):
+                alike[_sample(array)].append(name)
+            storage.release(array)
+        self.broken = [tie for tie in file.groups if tie.differing]
+        self._tie_of = {name: tie for tie in file.groups for name in tie.names}
+        self.duplicates = [found for names in alike.values() for found in self._among(names)]
+        # Biases that are added up get the same updates, as at a ResNet's shortcuts. They count
+        # only beside weights that are equal too.
+        if all(_BIAS.search(name) for found in self.duplicates for name in found.names):
+            self.duplicates = list(filter(self.is_declared, self.duplicates))
+        architecture = file.architecture
+        if not architecture.is_checked:
+            what = "other ties" if architecture.pairs else "ties"
+            warn(
+                f"The {what} of {architecture.name} were not checked: they are "
+                f"not in the table that paramreg took from transformers {architectures.version()}."
+            )
+
+    def findings(self) -> list[Finding]:
+        """Every fault."""
+        return [
+            *self.non_finite,
+            *map(self.of_broken_tie, self.broken),
+            *map(self.of_lost, self.lost()),
+            *self.stale_index(),
+            *map(self.of_duplicate, self.duplicates),
+        ]
+
+    @property
+    def source(self) -> Path:
+        """What to give `paramreg repair`: the folder, if the file is the model of one."""
+        path = self.file.path
+        is_model = path.name in ("model.safetensors", "pytorch_model.bin")
+        return (
+            path.parent if self.file.index or (is_model and self.file.architecture.name) else path
+        )
+
+    def command(self, *options: str) -> str:
+        """The command line that repairs the checkpoint."""
+        source = self.source
+        if source == self.file.path:
+            suffix = ".safetensors" if self.file.container == "pickle" else source.suffix
+            target = source.with_name(f"{source.stem}-repaired{suffix}")
+        else:  # Not beside a snapshot, which lies in a cache.
+            target = Path(f"{source.resolve().name}-repaired")
+        old, new = (re.sub("^-", "./-", str(path)) for path in (source, target))
+        return shlex.join(["paramreg", "repair", old, "-o", new, *options])
+
+    def can_untie(self, tie: Tie) -> bool:
+        """Whether a config can say that the sides of a broken tie are apart."""
+        if len({tie.names[name] for name in tie.configured}) < 2:
+            return True
+        still = self.untied_groups
+        return still is not None and all(
+            len({tie.names[name] for name in group if name in tie.names}) < 2 for group in still
+        )
+
+    @functools.cached_property
+    def untied_groups(self) -> list[list[str]] | None:
+        """The ties that are left once the config's flags are off, or None if they must stay on."""
+        config = self.file.architecture.untied
+        names = {*self.file.tensors, *self.file.table.aliases}
+        return None if config is None else ties.grouped(architectures.of(config, names).pairs)
+
+    def of_broken_tie(self, tie: Tie) -> Finding:
+        """The finding for a tie whose names have different values."""
+        name, other = names = tie.canonical, tie.differing[0]
+        is_configured = set(names) <= set(tie.configured)
+        by = f"config.json ({self.file.architecture.name})" if is_configured else "its metadata"
+        a, b = (storage.comparable(self.file.tensors[side]) for side in names)
+        choices = [name, *tie.differing]
+        if a is None or b is None or a.dtype.kind in "OSU" or b.dtype.kind in "OSU":
+            how = "their values differ"
+        elif a.shape != b.shape:
+            how = f"their shapes differ: {a.shape} and {b.shape}"
+        elif values.is_zero(a) != values.is_zero(b):
+            choices.remove(empty := name if values.is_zero(a) else other)
+            how = f"their values differ: {empty!r} is all zeros"
+        elif (gap := values.difference(a, b)).values:
+            how = f"{gap.values:,} of their {a.size:,} values differ, by up to {gap.largest:.3g}"
+        else:
+            how = f"their dtypes differ: {a.dtype} and {b.dtype}"
+        mend = self.command("--keep", choices[0])
+        others = [shlex.join(["--keep", choice]) for choice in choices[1:3]]
+        others += ["--untie"] * self.can_untie(tie)
+        instead = f" (or with {' or '.join(others)})" if others else ""
+        message = (
+            f"{listing(tie.differing)} is tied to {name!r} by {by}, but {how}. "
+            "One loader drops a side and another unties them, so the model can give wrong outputs "
+            f"without an error. To mend it{instead}: {mend}"
+        )
+        return Finding("broken-tie", [name, *tie.differing], message)
+
+    def lost(self) -> list[str]:
+        """The tensors that the architecture needs, and that transformers would not find."""
+        file = self.file
+        if not file.index and shard_index.NUMBER.search(file.path.name):
+            return []  # The other shards may have them.
+        seen = {*file.tensors, *(file.table.aliases if file.is_of_torch else ())}
+        # A quantized weight is stored under other names of its module.
+        packed = {re.sub(r"\.(qweight|weight[_.].*)$", ".weight", name) for name in seen}
+        return [name for name in file.architecture.needs if name not in seen | packed]
+
+    def of_lost(self, name: str) -> Finding:
+        """The finding for a tensor that is needed and absent."""
+        if name in self.file.table.aliases:
+            held = "only a note in the file's metadata ties it, which transformers does not read"
+            mend = f"To mend it: {self.command()}"
+        else:
+            held = "the checkpoint does not hold it"
+            mend = (
+                "No repair can bring it back: save the model again, or set tie_word_embeddings in "
+                "config.json if it was trained tied."
+            )
+        message = (
+            f"{self.file.architecture.name} needs {name!r} as a tensor of its own under this "
+            f"config.json, but {held}. The model would run with other values in its place. {mend}"
+        )
+        return Finding("lost", [name], message)
+
+    def stale_index(self) -> Iterator[Finding]:
+        """The findings for an index that disagrees with its shards."""
+        index = self.file.index
+        if index is None:
+            return
+        for names, fault in index.faults():
+            if all(name in self.file or name in self._tie_of for name in names):
+                mend = f"To mend it: {self.command()}"
+            elif index.listed[names[0]] in index.absent:
+                mend = "Download or copy that file again."
+            else:
+                mend = f"To mend the index, without that tensor: {self.command()}"
+            message = (
+                f"{self.file.path.name} {fault}. A loader that trusts the index fails, or takes a "
+                f"wrong value. {mend}"
+            )
+            yield Finding("stale-index", names, message)
+
+    def is_declared(self, duplicate: Duplicate) -> bool:
+        """Whether the file or its config makes these names one tensor."""
+        tie = self._tie_of.get(duplicate.names[0])
+        return tie is not None and all(name in tie.names for name in duplicate.names)
+
+    def of_duplicate(self, duplicate: Duplicate) -> Finding:
+        """The finding for values that are stored more than once."""
+        names, transposed, wasted = duplicate
+        how = f", with {listing(transposed)} transposed" if transposed else ""
+        if self.is_declared(duplicate) or not self.file.architecture.name:
+            mend = f"To store one copy: {self.command()}"
+        else:
+            mend = "config.json keeps them apart. If it is made to tie them, a repair stores one."
+        message = f"{listing(names)} are identical{how}, which wastes {human_bytes(wasted)}. {mend}"
+        return Finding("duplicate", names, message, wasted)
+
+    def _may_be_duplicate(self, name: str, array: Array) -> bool:
+        """Wide integers are positions and shapes, which are equal without being one parameter."""
+        if self.file.container == "onnx" and array.ndim < 2 and array.size <= _ARGUMENT_SIZE:
+            return False
+        kind = array.dtype.kind
+        is_weight = is_float(array.dtype) or kind == "c" or (kind in "iu" and array.itemsize == 1)
+        return is_weight and array.size > 1 and name not in self.file.table.state
+
+    def _among(self, names: list[str]) -> Iterator[Duplicate]:
+        """The duplicates among tensors whose samples agree."""
+        file = self.file
+        groups: dict[object, dict[str, bool]] = {}
+        for name in names if len(names) > 1 else ():
+            if not _COMPUTED.search(name) and not values.is_mask(array := file[name]):
+                key = array.shape, values.digest(array)
+                is_turned = key not in groups and array.ndim == 2 and bool(groups)
+                if is_turned and (turned := (array.T.shape, values.digest(array.T))) in groups:
+                    groups[turned][name] = True
+                else:
+                    groups.setdefault(key, {})[name] = False
+        needs = set(file.architecture.needs)
+        for group in groups.values():
+            copies = len({getattr(file.tensors[name].load, "storage", name) for name in group})
+            # A config ties all of its names or none, so it cannot tie only some of them.
+            if copies > 1 and not set(group) < needs:
+                wasted = storage.nbytes(file.tensors[next(iter(group))]) * (copies - 1)
+                yield Duplicate(list(group), [name for name in group if group[name]], wasted)
+
+
+def arrays(
+    file: Checkpoint, names: Iterable[str], progress: Progress | None
+) -> Iterator[tuple[str, Array]]:
+    """Those of the named tensors that can be arrays."""
+    tensors = {name: file.tensors[name] for name in names}
+    done, total = 0, sum(map(storage.nbytes, tensors.values()))
+    for name, stored in tensors.items():
+        if progress:
+            progress("Reading values", done, total)
+        if storage.is_readable(stored):
+            yield name, stored.load()
+        done += storage.nbytes(stored)
+
+
+def non_finite(name: str, array: Array) -> list[Finding]:
+    """The finding for NaN or infinity in a tensor, unless it is a mask of 0 and -inf."""
+    bad = values.count_non_finite(array) if is_float(array.dtype) else 0
+    if not bad:
+        return []
+    is_square = array.ndim > 1 and array.shape[-1] == array.shape[-2]
+    if ("mask" in name.lower() or not array.ndim or (is_square and bad > 1)) and all(
+        ((block == 0) | (block == -np.inf)).all() for block in storage.blocks(array)
+    ):
+        return []
+    message = (
+        f"{name!r} has NaN or infinity in {bad:,} of its {array.size:,} values, which spread to "
+        "every output that depends on them. No repair can help: use an earlier checkpoint."
+    )
+    return [Finding("non-finite", [name], message)]
+
+
+def _sample(array: Array) -> object:
+    """A few values, which are the same for an array, its copies and their transposes."""
+    places = [[0, dim // 2, dim - 1] for dim in array.shape]
+    return array.dtype, tuple(sorted(array.shape)), array[tuple(places)].tobytes()

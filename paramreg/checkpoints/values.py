@@ -1,0 +1,123 @@
+"""Questions about the values of tensors, answered a block at a time."""
+
+import functools
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+from paramreg.arrays import Array, DType, is_float, raw_bytes
+from paramreg.checkpoints.storage import blocks
+
+#: The bits of the largest finite value, for the floats that are a sign and a magnitude.
+_LARGEST = {
+    "float64": 0x7FEF_FFFF_FFFF_FFFF,
+    "float32": 0x7F7F_FFFF,
+    "bfloat16": 0x7F7F,
+    "float16": 0x7BFF,
+    "float8_e4m3fn": 0x7E,
+    "float8_e5m2": 0x7B,
+}
+_CACHED_BYTES = 1 << 19
+
+
+def count_non_finite(array: Array) -> int:
+    """How many values of a float array are NaN or infinite."""
+    suspects = (block for block in blocks(array) if not _is_finite(block))
+    return sum(int(np.count_nonzero(~np.isfinite(block))) for block in suspects)
+
+
+@functools.lru_cache(16)  # A dtype's name takes long to find.
+def _largest(dtype: DType) -> int | None:
+    return _LARGEST.get(dtype.name)
+
+
+def _is_finite(block: Array) -> bool:
+    """Read as integers, the signed maximum is the most positive value and the unsigned one the
+    most negative. That is many times as fast as `isfinite` on narrow floats.
+    """
+    largest, size = _largest(block.dtype), block.itemsize
+    if largest is None:
+        return False
+    signed, unsigned = block.view(f"i{size}"), block.view(f"u{size}")
+    step, lowest = _CACHED_BYTES // size, largest | 1 << (8 * size - 1)
+    return all(
+        int(signed[at : at + step].max()) <= largest
+        and int(unsigned[at : at + step].max()) <= lowest
+        for at in range(0, block.size, step)
+    )
+
+
+def is_mask(array: Array) -> bool:
+    """Whether an array holds one value at most beside zero, as masks and fresh parameters do."""
+    seen = None
+    for block in blocks(array):
+        if (others := block[block != 0]).size:
+            seen = others[0] if seen is None else seen
+            if (others != seen).any():
+                return False
+    return True
+
+
+def is_zero(array: Array) -> bool:
+    """Whether every value is zero."""
+    return not any((block != 0).any() for block in blocks(array))
+
+
+def digest(array: Array) -> bytes:
+    """A hash of the values in C order."""
+    hashed = hashlib.sha256()
+    for block in blocks(array):
+        hashed.update(raw_bytes(block).data)
+    return hashed.digest()
+
+
+def is_identical(a: Array, b: Array) -> bool:
+    """Whether two arrays have one type and the same bytes."""
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and all(
+        np.array_equal(*((x, y) if a.dtype.hasobject else map(raw_bytes, (x, y))))
+        for x, y in zip(blocks(a), blocks(b))
+    )
+
+
+def is_same(a: Array, b: Array) -> bool:
+    """Whether two arrays are one tensor: equal, or one is the other rounded to its own dtype."""
+    if a.shape != b.shape or (a.dtype != b.dtype and not (is_float(a.dtype) and is_float(b.dtype))):
+        return False
+    if is_identical(a, b):
+        return True
+    return any(
+        not any(_differing(_rounded(x, y.dtype), y).any() for x, y in zip(blocks(p), blocks(q)))
+        for p, q in ((a, b), (b, a))
+        if p.itemsize >= q.itemsize
+    )
+
+
+def _rounded(block: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):  # Not every narrow float casts to every other.
+        return block if block.dtype == dtype else block.astype(np.float64).astype(dtype)
+
+
+def _differing(x: Array, y: Array) -> Array:
+    return np.asarray((x != y) & ((x == x) | (y == y)))
+
+
+class Difference(NamedTuple):
+    """In how many values two arrays differ, and by how much at most."""
+
+    values: int
+    largest: float
+
+
+def difference(a: Array, b: Array) -> Difference:
+    """The difference of two numeric arrays of one shape. NaN equals NaN."""
+    count, largest = 0, 0.0
+    wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
+    for x, y in zip(blocks(a), blocks(b)):
+        if x.dtype != y.dtype and (is_float(x.dtype) or is_float(y.dtype)):
+            x, y = x.astype(wide), y.astype(wide)
+        if (changed := _differing(x, y)).any():
+            count += int(np.count_nonzero(changed))
+            gaps = np.abs(x[changed].astype(wide) - y[changed].astype(wide))
+            largest = float(np.max(gaps, initial=largest))
+    return Difference(count, largest)

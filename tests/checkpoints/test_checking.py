@@ -1,0 +1,265 @@
+"""Findings, false alarms and repairs, on folders that are written by hand."""
+
+import json
+import shlex
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import paramreg as pr
+from paramreg.checkpoints import safetensors_file, values
+from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.stored import Stored
+from paramreg.cli import main
+from paramreg.errors import ParamregWarning
+
+A, B = np.random.default_rng(0).normal(size=(2, 8, 4)).astype("f")
+EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SHARDS = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def folder(tensors, cls="LlamaForCausalLM", tied=True, **config):
+    config |= {"architectures": [cls]} | ({} if tied is None else {"tie_word_embeddings": tied})
+    safetensors_file.write(
+        "m/model.safetensors", {n: Stored.of(x) for n, x in tensors.items()}, None
+    )
+    Path("m/config.json").write_text(json.dumps(config))
+    return Path("m")
+
+
+def sharded(first, second, listed, tied=True):
+    (folder({}, tied=tied) / "model.safetensors").unlink()
+    for shard, tensors in zip(SHARDS, (first, second)):
+        save_file(tensors, f"m/{shard}", {"format": "pt", "author": "us"})
+    index = {"metadata": {"total_size": 1}, "weight_map": {n: SHARDS[i] for n, i in listed.items()}}
+    Path("m/model.safetensors.index.json").write_text(json.dumps(index))
+    return Path("m")
+
+
+def found(path):
+    return [(finding.kind, *finding.names) for finding in pr.check_checkpoint(path)]
+
+
+def ties(path):
+    return Checkpoint(path).with_true_ties().table.aliases
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
+
+
+def command(line):
+    with pytest.raises(SystemExit) as stop:
+        main(shlex.split(line)[1:])
+    return stop.value.code
+
+
+def test_a_finding_gives_the_command_that_mends_it():
+    bias = {"predictions.bias": A[0], "predictions.decoder.bias": np.zeros(4, "f")}
+    path = folder(
+        {"albert.embeddings.word_embeddings.weight": A, **bias}, "AlbertForMaskedLM", None
+    )
+    path = path.rename("my model's")
+    (path / "tokenizer").mkdir()
+    (path / "tokenizer/vocab.txt").symlink_to(path.absolute() / "config.json")
+    before = contents(path)
+    (finding,) = pr.check_checkpoint(path)
+    assert (finding.kind, finding.names) == ("broken-tie", list(bias))
+    assert "'predictions.decoder.bias' is all zeros" in finding.message
+    assert command(finding.message[finding.message.index("paramreg repair") :]) == 0
+    copy = Path("my model's-repaired")
+    assert found(copy) == [] and contents(path) == before
+    assert ties(copy)["predictions.decoder.bias"] == "predictions.bias"
+    assert load_file(copy / "model.safetensors")["predictions.bias"].tolist() == A[0].tolist()
+    assert not (copy / "tokenizer/vocab.txt").is_symlink()
+    assert (copy / "tokenizer/vocab.txt").read_text() == (path / "config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("cls", "name", "alias"),
+    [
+        ("WhisperForConditionalGeneration", "model.decoder.embed_tokens.weight", "proj_out.weight"),
+        ("T5ForConditionalGeneration", "shared.weight", "decoder.embed_tokens.weight"),
+        ("RobertaForMaskedLM", "lm_head.bias", "lm_head.decoder.bias"),
+        ("GPT2LMHeadModel", "wte.weight", HEAD),
+        ("SomethingNew", EMBED, HEAD),
+    ],
+)
+def test_ties_under_any_name(cls, name, alias):
+    path = folder({name: A, alias: B}, cls)
+    assert found(path) == [("broken-tie", name, alias)]
+    assert (
+        alias not in ties(path) and Checkpoint(path).with_true_ties()[alias].tolist() == B.tolist()
+    )
+    assert found(folder({name: A, alias: A}, cls)) == [("duplicate", name, alias)]
+    assert ties(path)[alias] == name
+
+
+def test_what_is_no_broken_tie():
+    assert found(folder({EMBED: A, HEAD: A.astype(ml_dtypes.bfloat16)})) == []
+    assert found(folder({EMBED: A.astype("f2"), HEAD: A})) == [] and ties("m") == {EMBED: HEAD}
+    assert found(folder({EMBED: A, HEAD: B.astype("f2")}))[0][0] == "broken-tie"
+    assert found(folder({EMBED: A, HEAD: B}, tied=False)) == []
+    assert found(folder({EMBED: A, HEAD: B}, tied=None)) == []
+    assert found(folder({EMBED: A, HEAD: B}, "MllamaForCausalLM")) == []
+    t5, cls = {"shared.weight": A, HEAD: B}, "T5ForConditionalGeneration"
+    assert found(folder(t5, cls, tied=False)) == []
+    assert found(folder(t5, cls, scale_decoder_outputs=False)) == [] and HEAD not in ties("m")
+    assert found(folder(t5, cls)) == [("broken-tie", *t5)]
+
+
+def test_an_unknown_architecture_gets_a_notice():
+    with pytest.warns(ParamregWarning, match="ties of SomethingNew were not checked"):
+        assert found(folder({EMBED: A, HEAD: B}, "SomethingNew", None)) == []
+
+
+def test_a_lost_head_is_never_filled():
+    path = folder({EMBED: A}, tied=False)
+    assert found(path) == [("lost", HEAD)] and ties(path) == {}
+    with pytest.raises(pr.FormatError, match=HEAD):
+        pr.repair_checkpoint(path, "new")
+    assert not Path("new").exists()
+    assert found(folder({EMBED: A, "lm_head.qweight": B}, tied=False)) == []
+
+
+def test_a_head_that_only_the_metadata_ties_is_copied():
+    save_file({EMBED: A}, folder({}, tied=False) / "model.safetensors", {HEAD: EMBED})
+    assert [finding.kind for finding in pr.repair_checkpoint("m", "new")] == ["lost"]
+    assert load_file("new/model.safetensors")[HEAD].tolist() == A.tolist()
+
+
+def test_a_load_does_not_see_the_configs_names():
+    model, seen = pr.ModelHelper("m"), []
+    for name in (EMBED, HEAD):
+        model.create_param(name, A.shape)
+    path, ws = folder({EMBED: A}), pr.Workspace(model)
+    report = pr.load_checkpoint(path, ws, strict=False, rename=lambda n: seen.append(n) or n)
+    assert (seen, report.missing, report.unused) == ([EMBED], [HEAD], [])
+
+
+def test_commands_know_the_configs_ties(capsys):
+    folder({EMBED: A})
+    assert command("paramreg convert m -o a.npz") == 0
+    assert Checkpoint("a.npz").table.aliases == {HEAD: EMBED}
+    assert command("paramreg diff m a.npz") == 0
+    np.savez("b.npz", **{EMBED: A})
+    assert command("paramreg diff m b.npz") == 1
+    assert "untied: " in capsys.readouterr().out
+    command("paramreg inspect m --json")
+    assert json.loads(capsys.readouterr().out)["parameters"][0]["aliases"] == [HEAD]
+
+
+def test_a_broken_tie_needs_a_choice():
+    path = folder({EMBED: A, HEAD: B})
+    before = contents(".")
+    for target, options, told in (
+        ("new", {}, f"(?s)--keep {EMBED}.*--keep {HEAD}.*--untie"),
+        ("new", {"keep": ["lm_head"]}, f"Did you mean '{HEAD}'"),
+        ("new", {"keep": [EMBED, HEAD]}, "Only one of"),
+        ("new.safetensors", {"untie": True}, "must be folders"),
+        ("m", {"untie": True}, "never changes"),
+        ("m/inner", {"untie": True}, "never changes"),
+        ("m/model.safetensors", {"keep": [HEAD]}, "never changes"),
+        (".", {"untie": True}, "exists"),
+    ):
+        with pytest.raises(pr.ParamregError, match=told):
+            pr.repair_checkpoint(path, target, **options)
+        assert contents(".") == before
+    pr.repair_checkpoint(path, "one.safetensors", keep=[HEAD])
+    assert ties("one.safetensors") == {HEAD: EMBED}
+    assert Checkpoint("one.safetensors")[EMBED].tolist() == B.tolist()
+
+
+def test_a_tie_that_no_config_can_undo():
+    path = folder({"shared.weight": A, "encoder.embed_tokens.weight": B}, "T5Model")
+    assert "--untie" not in pr.check_checkpoint(path)[0].message
+    with pytest.raises(pr.SharingError, match="No config.json"):
+        pr.repair_checkpoint(path, "new", untie=True)
+
+
+def test_a_failed_repair_leaves_nothing(monkeypatch):
+    path = folder({EMBED: A, HEAD: B})
+    monkeypatch.setattr(safetensors_file, "write", lambda *_: open("absent"))  # noqa: SIM115
+    with pytest.raises(pr.FormatError, match="Cannot write new"):
+        pr.repair_checkpoint(path, "new", keep=[HEAD])
+    assert list(Path().iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("second", "listed", "name", "shard"),
+    [
+        ({"w": B}, {EMBED: 0, "w": 1, HEAD: 1}, HEAD, 1),
+        ({"w": B}, {EMBED: 0}, "w", 1),
+        ({"w": B}, {EMBED: 0, "w": 0}, "w", 1),
+        ({"w": B, EMBED: B + 1}, {EMBED: 0, "w": 1}, EMBED, 1),
+    ],
+    ids=["dropped as tied", "forgotten shard", "wrong shard", "in two shards"],
+)
+def test_a_stale_index(second, listed, name, shard):
+    (finding,) = pr.check_checkpoint(sharded({EMBED: A}, second, listed))
+    assert (finding.kind, finding.names) == ("stale-index", [name])
+    assert SHARDS[shard] in finding.message
+    assert pr.repair_checkpoint("m", "new") == [finding] and found("new") == []
+    assert json.loads(Path("new/model.safetensors.index.json").read_text()) == {
+        "metadata": {"total_size": 2 * A.nbytes},
+        "weight_map": {EMBED: SHARDS[0], "w": SHARDS[1]},
+    }
+    assert Checkpoint("new")[EMBED].tolist() == A.tolist()
+
+
+def test_a_missing_shard_is_not_papered_over():
+    (sharded({EMBED: A}, {"w": B}, {EMBED: 0, "w": 1}, tied=False) / SHARDS[1]).unlink()
+    assert ("stale-index", "w") in found("m")
+    assert found(f"m/{SHARDS[0]}") == []
+    with pytest.raises(pr.FormatError, match=f"{SHARDS[1]} is missing"):
+        pr.repair_checkpoint("m", "new")
+
+
+def test_a_shard_that_empties_goes():
+    pr.repair_checkpoint(sharded({EMBED: A}, {HEAD: B}, {EMBED: 0, HEAD: 1}), "new", keep=[HEAD])
+    assert [path.name for path in Path("new").glob("*.safetensors")] == SHARDS[:1]
+    assert load_file(f"new/{SHARDS[0]}")[EMBED].tolist() == B.tolist()
+    assert safetensors_file.notes(f"new/{SHARDS[0]}") == {"format": "pt", "author": "us"}
+
+
+def test_what_is_equal_by_design_is_no_duplicate():
+    causal = np.tril(np.ones((1, 4, 4), "f"))
+    kinds = {
+        "attn.bias": causal,
+        "attn.additive": np.where(causal, 0, -np.inf),
+        "lora_B.weight": np.zeros((4, 2), "f"),
+        "scale": np.full((2, 2), 0.5),
+        "position_ids": np.arange(8)[None],
+        "rotary_emb.inv_freq": A[1],
+        "bn.bias": A[0],
+    }
+    save_file({f"{i}.{name}": x for i in "01" for name, x in kinds.items()}, "a.safetensors")
+    assert found("a.safetensors") == []
+
+
+def test_a_files_duplicates_are_stored_once():
+    square = A[:4]
+    save_file({"a": square, "b": square, "nan": A * np.nan}, "a.safetensors")
+    with pytest.warns(ParamregWarning, match="Not mended.*'nan'"):
+        (mended,) = pr.repair_checkpoint("a.safetensors", "b.safetensors")
+    assert (mended.names, mended.wasted_bytes) == (["a", "b"], square.nbytes)
+    assert ties("b.safetensors") == {"b": "a"}
+    assert command("paramreg repair a.safetensors -o c.pt") == 1
+
+
+@pytest.mark.parametrize("kind", ["f2", "bfloat16", "float8_e4m3fn", "float8_e5m2", "f4", "f8"])
+def test_non_finite_values_are_counted_as_numpy_does(kind):
+    dtype = np.dtype(kind)
+    top = ml_dtypes.finfo(dtype).max
+    for value in (top, -top, np.inf, -np.inf, np.nan, -np.nan, -0.0):
+        array = np.ones(2**19 + 1, dtype)
+        array[-1] = value
+        assert values.count_non_finite(array) == (not np.isfinite(value))
