@@ -8,7 +8,7 @@ all work where numba is absent or broken. None checks bounds, so the caller chec
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from paramreg.graph import Array
 from paramreg.graph.types import FLOAT32
@@ -31,6 +31,17 @@ LEAST_ELEMENTS = 1 << 15
 LEAST_MULTIPLICATIONS, _MOST_MULTIPLICATIONS = 1 << 18, 1 << 34
 #: Whether the current run leaves all its products to BLAS.
 is_left_to_blas: ContextVar[bool] = ContextVar("is_left_to_blas", default=False)
+
+
+class Scaling(NamedTuple):
+    """What follows a product, while it is in the cache: y · gain + shift + shortcut, and Relu."""
+
+    #: A number for each row.
+    gain: Array
+    shift: Array
+    #: Laid out as the result is.
+    shortcut: Array | None
+    relu: bool
 
 
 def available() -> bool:
@@ -87,11 +98,13 @@ def matmul(a: Array, b: Array, bias: Array | None) -> Array | None:
 
 
 @_optional
-def convolve(windows: Array, w: Array, b: Array | None, y: Array, groups: int) -> bool:
+def convolve(
+    windows: Array, w: Array, b: Array | None, y: Array, groups: int, scaling: Scaling | None = None
+) -> bool:
     """Set `y` to a convolution that it `multiplies`. `kernels.convolution` tells the layouts."""
     from paramreg.kernels import convolution
 
-    convolution.convolve(windows, w, b, y, groups)
+    convolution.convolve(windows, w, b, y, groups, scaling)
     return True
 
 
@@ -129,19 +142,6 @@ def max_pool_gradient(x: Array, y: Array, dy: Array, window: Window) -> Array | 
     from paramreg.kernels import images
 
     return images.max_pool_gradient(x, y, dy, window)
-
-
-@_optional
-def scale_channels(
-    x: Array, gain: Array, shift: Array, shortcut: Array | None, *, relu: bool, in_place: bool
-) -> Array | None:
-    """x · gain + shift + shortcut, with a gain and a shift per channel of NCHW, and then Relu."""
-    others = () if shortcut is None else (shortcut,)
-    if any(z.shape != x.shape for z in others) or not _accepts(x.size, x, gain, shift, *others):
-        return None
-    from paramreg.kernels import images
-
-    return images.scale_channels(x, gain, shift, shortcut, relu, in_place)
 
 
 @_optional

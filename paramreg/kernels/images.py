@@ -1,4 +1,4 @@
-"""Loops over images: max pooling and its gradient, and scaling each channel.
+"""Max pooling and its gradient.
 
 Whatever the order of an array in memory, they see it as (plane, height, width, inner).
 """
@@ -104,35 +104,3 @@ def _spread(address: int, start: int, stop: int) -> None:
                     for k in range(inner):
                         is_peak = source[to + k] == peaks[at + k]
                         target[to + k] += grads[at + k] * np.float32(is_peak)
-
-
-def scale_channels(
-    x: Array, gain: Array, shift: Array, shortcut: Array | None, relu: bool, in_place: bool
-) -> Array | None:
-    """x · gain + shift + shortcut, and then Relu if asked, if each channel's planes are whole."""
-    if x.ndim != 4 or (order := _order_of(x)) not in _ORDERS[:2]:
-        return None
-    y = x if in_place else x.copy("K")
-    other = y if shortcut is None else np.ascontiguousarray(shortcut.transpose(order))
-    planes = x.shape[1] * (len(x) if order == _ORDERS[0] else 1)
-    arrays = y, other, *(np.ascontiguousarray(v).reshape(x.shape[1]) for v in (gain, shift))
-    numbers = len(gain), x.size // planes, shortcut is not None, relu
-    pool.run(_scale, planes, pool.parts_for(x.size), arrays, numbers)
-    return y
-
-
-@machine.kernel
-def _scale(address: int, start: int, stop: int) -> None:
-    y, other, gains, shifts, channels, size, adds, relu = words(address, 8)
-    floor = _ZERO if relu else _LEAST
-    for plane in range(start, stop):
-        row, shortcut = floats(y + 4 * size * plane), floats(other + 4 * size * plane)
-        gain, shift = floats(gains)[plane % channels], floats(shifts)[plane % channels]
-        if adds:
-            for j in range(size):
-                value = row[j] * gain + shift + shortcut[j]
-                row[j] = floor if value < floor else value
-        else:
-            for j in range(size):
-                value = row[j] * gain + shift
-                row[j] = floor if value < floor else value

@@ -13,7 +13,7 @@ import numpy as np
 from paramreg.graph import Array
 from paramreg.graph.caches import BoundedCache
 from paramreg.graph.types import FLOAT32
-from paramreg.kernels import machine, tiles
+from paramreg.kernels import Scaling, machine, tiles
 from paramreg.kernels.layouts import DEPTH, Layout, lay_out
 from paramreg.kernels.machine import word, words
 from paramreg.kernels.programs import Call, Program
@@ -49,6 +49,7 @@ def multiply(
     row_bias: Array | None = None,
     column_bias: Array | None = None,
     adds: bool = False,
+    scaling: Scaling | None = None,
 ) -> None:
     """Set `c` to `a @ b` plus a contiguous bias, or with `adds`, add to it. None may be empty.
 
@@ -57,27 +58,30 @@ def multiply(
     rows, and starts again if it is shorter. With `adds`, elements of `c` may overlap if they
     agree in their group and in their first row axis.
     """
-    biases = 0 if row_bias is None else row_bias.size, column_bias is None
-    key = (a.shape, b.shape, c.shape, a.strides, b.strides, c.strides, ranks, biases, adds)
+    gain, shortcut = (scaling.gain, scaling.shortcut) if scaling else (None, None)
+    row_bias = scaling.shift if scaling else row_bias
+    operands = a, b, c, row_bias, column_bias, None, gain, shortcut
+    options = 0 if row_bias is None else row_bias.size, adds, False, bool(scaling and scaling.relu)
+    places = tuple([(-1 if x is None else n, 0) for n, x in enumerate(operands)])
+    key = (a.shape, b.shape, c.shape, a.strides, b.strides, c.strides, ranks, options, places)
     program = _programs.get(key)
     if program is None:
-        places = [
-            (-1 if x is None else n, 0) for n, x in enumerate((a, b, c, row_bias, column_bias))
-        ]
-        program = Program([(call(lay_out(a, b, c, *ranks, adds), biases[0], adds), places)])
+        program = Program([(call(lay_out(a, b, c, *ranks, adds), *options), places)])
         _programs.keep(key, program, program.nbytes)
-    program.run(np.array([id(a), id(b), id(c), id(row_bias), id(column_bias)], np.int64))
+    program.run(np.array(list(map(id, operands)), np.int64))
 
 
-def call(layout: Layout, row_biases: int = 0, adds: bool = False, is_packed: bool = False) -> Call:
-    """The kernel of `multiply`. Its operands are A, B, C, the two biases, and room for B's panels.
+def call(layout: Layout, row_biases: int, adds: bool, is_packed: bool, relu: bool = False) -> Call:
+    """The kernel of `multiply`.
 
-    Without that room, panels are packed on the stack. With `is_packed`, an earlier call filled it.
+    Its operands are A, B, C, the two biases, room for B's panels, the gain and the shortcut. With
+    a gain, the rows' bias is the shift. Without room, panels are packed on the stack. With
+    `is_packed`, an earlier call filled it.
     """
     zeros = np.zeros(LANES, np.int64)  # For no bias, and for vectors that overrun a table.
     tables = [*(np.ravel(table) for table in layout[:-1]), zeros]
     numbers = [len(layout.a_rows), len(layout.a_lines), len(layout.b_lines) * (not is_packed)]
-    numbers += [row_biases, adds, is_packed, layout.is_transposed]
+    numbers += [row_biases, adds, is_packed, layout.is_transposed, len(layout.a_depths), relu]
     details = np.concatenate([[0] * len(tables), numbers, *tables])
     starts = np.cumsum([len(tables) + len(numbers), *map(len, tables[:-1])])
     details[: len(tables)] = details.ctypes.data + 8 * starts
@@ -96,15 +100,15 @@ _panel_space = machine.scratch((DEPTH + LANES) * PITCH)
 
 @machine.kernel
 def _multiply(address: int, first_part: int, last_part: int) -> None:
-    a, b, c, row_bias, column_bias, room, details = words(address, 7)
+    a, b, c, row_bias, column_bias, room, gain, shortcut, details = words(address, 9)
     a_rows, c_rows, a_depths, b_depths, b_columns, runs, a_lines, b_lines = words(details, 8)
     blocks, parts, zeros, height, a_steps, b_steps = words(details + 64, 6)
-    row_biases, adds, is_packed, is_transposed = words(details + 112, 4)
+    row_biases, adds, is_packed, is_transposed, all_depths, relu = words(details + 112, 6)
     panel = _panel_space()
     for part in range(first_part, last_part):
         group, in_a, in_b, in_c, top, bottom, first, last = words(parts + 64 * part, 8)
         own_a, own_b, count = a + in_a, b + in_b, (bottom - top + HEIGHT - 1) // HEIGHT
-        own_bias = row_bias + 4 * (group * height % row_biases) if row_biases else 0
+        in_bias = 4 * (group * height % row_biases) if row_biases else 0
         for block in range(first, last):
             j, width, k, depth, at_c, at_room, next_a, next_b = words(blocks + 64 * block, 8)
             depths, columns = b_depths + 8 * k, b_columns + 8 * j
@@ -117,7 +121,8 @@ def _multiply(address: int, first_part: int, last_part: int) -> None:
 
             target = c + in_c + at_c
             start = target if k or adds else column_bias + 4 * j if column_bias else 0
-            i = top
+            has_bias = row_bias != 0 and k == 0 and gain == 0
+            is_scaled, i = gain != 0 and k + depth == all_depths, top
             for tile in range(count):
                 below = top + (bottom - top) * (tile + 1) // count
                 if (tile + 1) * depth <= b_steps:
@@ -126,13 +131,19 @@ def _multiply(address: int, first_part: int, last_part: int) -> None:
                     coming, lines = own_a + word(a_rows, below) + word(a_depths, k), a_lines
                 else:
                     coming, lines = own_a + word(a_rows, top) + next_a, a_lines
+                for row in range(i, below if is_scaled and shortcut else i):
+                    machine.prefetch_row(shortcut + in_c + at_c + word(c_rows, row), 4 * width)
                 tiles.multiply(
                     below - i, width, lines == a_lines and a_steps == 0, depth,
                     own_a, a_rows + 8 * i, a_depths + 8 * k, panel,
                     target, c_rows + 8 * i, start if start else panel, width if start else 0,
-                    own_bias + 4 * i if own_bias and not k else zeros,
+                    row_bias + in_bias + 4 * i if has_bias else zeros,
                     coming, lines if a_steps or lines != a_lines else a_depths,
                 )  # fmt: skip
+                for row in range(i, below if is_scaled else i):
+                    at, place = in_c + at_c + word(c_rows, row), in_bias + 4 * row
+                    other = shortcut + at if shortcut else 0
+                    tiles.scale(c + at, width, gain + place, row_bias + place, other, relu)
                 i = below
 
 

@@ -27,7 +27,7 @@ def elementwise(name: str) -> Callable[[], int]:
     exact = machine.helper(formula, fastmath=False)  # So that it rounds as numpy does.
 
     def each(address: int, start: int, stop: int) -> None:
-        y_at, a_at, b_at, _, _, _, details = words(address, 7)
+        (y_at, a_at, b_at), details = words(address, 3), word(address, DETAILS)
         width, y_pitch, a_pitch, b_pitch, is_dense = words(details, 5)
         number = floats(details + 40)[0]
         if is_dense:  # One long row does better than short ones.
@@ -71,7 +71,7 @@ def column_sums(address: int, start: int, stop: int) -> None:
 @machine.kernel
 def total(address: int, start: int, stop: int) -> None:
     """Y is a number times the sum of the vector X."""
-    y_at, x_at, _, _, _, _, details = words(address, 7)
+    (y_at, x_at), details = words(address, 2), word(address, DETAILS)
     found = 0.0
     for j in range(word(details, 0)):
         found += floats(x_at)[j]
@@ -104,7 +104,7 @@ def softmax_loss(address: int, start: int, stop: int) -> None:
 @machine.kernel
 def softmax_loss_gradient(address: int, start: int, stop: int) -> None:
     """dX is P, less one at each row's label, times a number and the loss's gradient."""
-    dx_at, p_at, labels, dloss, _, _, details = words(address, 7)
+    (dx_at, p_at, labels, dloss), details = words(address, 4), word(address, DETAILS)
     width, pitch, label_size = words(details, 3)
     share = floats(details + 24)[0] * floats(dloss)[0]
     for row in range(start, stop):

@@ -1,6 +1,7 @@
 """The vector instructions of a matrix product, written in LLVM's IR to keep a tile in registers."""
 
 import itertools
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -107,6 +108,22 @@ def transpose(builder: Any, target: Any, source: Any, offsets: Any, last: Any, c
         ]
     for row, vector in enumerate(vectors):
         _store(builder, vector, _plus(builder, target, row * PITCH))
+
+
+@machine.instruction
+def scale(builder: Any, row: Any, width: Any, gain: Any, shift: Any, other: Any, relu: Any) -> None:
+    """Set a row of a tile to row · gain + shift + other, if there is one; then Relu if asked."""
+    factors = [_splat(builder, builder.load(at(builder, x, FLOAT))) for x in (gain, shift)]
+    floor = builder.select(builder.trunc(relu, ir.IntType(1)), FLOAT(0), FLOAT(-math.inf))
+    added = builder.select(builder.icmp_signed("==", other, WORD(0)), WORD(0), width)
+    other = builder.select(builder.icmp_signed("==", other, WORD(0)), row, other)
+    for j in range(0, WIDTH, LANES):
+        mask, summed = (_first(builder, _plus(builder, count, -j)) for count in (width, added))
+        address, least = _plus(builder, row, 4 * j), _splat(builder, floor)
+        value = machine.call(builder, _FMA, _VECTOR, _load(builder, address, mask), *factors)
+        value = builder.fadd(value, _load(builder, _plus(builder, other, 4 * j), summed))
+        value = builder.select(builder.fcmp_ordered("<", value, least), least, value)
+        _store(builder, value, address, mask)
 
 
 @machine.instruction

@@ -155,10 +155,10 @@ def _joins_alike(flow: Flow, join: Node, sources: Sequence[Node]) -> bool:
 
 
 def fuse_batch_norm(flow: Flow) -> None:
-    """One pass over memory for test-mode batch norm, the sum with a shortcut, and Relu."""
+    """One pass over memory for a Conv, test-mode batch norm, the sum with a shortcut, and Relu."""
     readers, producers, roots = flow.readers(), flow.producers(), flow.roots()
-    # A fused node takes the place of the last node of its chain; the others become None.
-    replaced: dict[int, Node | None] = {}
+    # A fused node takes the place of the last node of its chain.
+    replaced: dict[int, list[Node]] = {}
 
     def sole_reader(value: int) -> int | None:
         places = [] if value in roots else readers.get(value, [])
@@ -168,8 +168,8 @@ def fuse_batch_norm(flow: Flow) -> None:
         if not _is_fusable(flow, norm):
             continue
         x, chain = norm.reads[0], [first]
-        is_fresh = x in producers and flow.nodes[producers[x]].op.type in ("Conv", "FC")
-        args = {**norm.op.args, "paramreg_overwrites": is_fresh and sole_reader(x) == first}
+        source = flow.nodes[producers[x]] if x in producers and sole_reader(x) == first else norm
+        args = {**norm.op.args, "paramreg_overwrites": source.op.type in ("Conv", "FC")}
         reads, names, last = norm.reads, norm.op.inputs, norm
 
         place = sole_reader(last.writes[0])
@@ -185,10 +185,26 @@ def fuse_batch_norm(flow: Flow) -> None:
         op = norm.op._replace(
             type="FusedBatchNorm", inputs=names, outputs=last.op.outputs, args=args
         )
-        replaced.update(dict.fromkeys(chain))
-        replaced[chain[-1]] = Node(op, reads, last.writes, last.origin)
-    nodes = (replaced.get(place, node) for place, node in enumerate(flow.nodes))
-    flow.nodes = [node for node in nodes if node is not None]
+        nodes = [Node(op, reads, last.writes, last.origin)]
+        orders = {node.op.args.get("order", "NCHW") for node in (source, norm)}
+        if source.op.type == "Conv" and orders == {"NCHW"}:
+            chain.insert(0, producers[x])
+            nodes = _with_convolution(flow, source, nodes[0])
+        replaced.update({place: [] for place in chain[:-1]} | {chain[-1]: nodes})
+    flow.nodes = [new for at, node in enumerate(flow.nodes) for new in replaced.get(at, [node])]
+
+
+def _with_convolution(flow: Flow, conv: Node, norm: Node) -> list[Node]:
+    """A Conv and its FusedBatchNorm as one node. A bias is first taken from the mean."""
+    reads, nodes = [*conv.reads[:2], *norm.reads[1:]], []
+    for bias in conv.reads[2:]:
+        op = Op("Sub", (norm.op.inputs[3], conv.op.inputs[2]), ("mean",), {}, conv.op.site)
+        nodes.append(flow.emit(op, (reads[4], bias), conv.origin))
+        reads[4] = nodes[0].writes[0]
+    args = {name: value for name, value in norm.op.args.items() if name in ("epsilon", "relu")}
+    inputs = (*conv.op.inputs[:2], *norm.op.inputs[1:])
+    op = Op("FusedConv", inputs, norm.op.outputs, {**conv.op.args, **args}, conv.op.site)
+    return [*nodes, norm._replace(op=op, reads=tuple(reads))]
 
 
 def _is_fusable(flow: Flow, node: Node) -> bool:

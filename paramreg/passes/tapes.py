@@ -18,7 +18,7 @@ _LEAST_TOTAL, _LEAST_MULTIPLICATIONS = 1 << 19, 1 << 22
 _BULK = 1 << 20
 #: Inference that uses each element of such matrices fewer times than this mostly waits for memory.
 _FEW_USES = 128
-_PRODUCTS = ("FC", "MatMul", "BatchMatMul", "Conv")
+_PRODUCTS = ("FC", "MatMul", "BatchMatMul", "Conv", "FusedConv")
 
 
 def suits_blas(flow: Flow) -> bool:

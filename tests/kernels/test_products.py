@@ -133,6 +133,27 @@ def test_convolutions_and_their_gradients_are_exact_on_whole_numbers(multiplied,
     assert sum("adds" in keywords for keywords in multiplied) > 10
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_batch_norm_within_a_convolution_is_exact(multiplied, seed):
+    rng = np.random.default_rng(seed)
+    x, w, b, args = random_convolution(rng, "Conv")
+    if seed % 5 == 0:  # Deeper than one block.
+        x, w, args = (
+            rng.integers(-3, 4, (1, 600, 9, 9)),
+            rng.integers(-3, 4, (len(b), 600, 1, 1)),
+            {},
+        )
+    y = call("Conv", x * 1.0, w * 1.0, **args)
+    along = (-1,) + (1,) * (0 if "order" in args else y.ndim - 2)
+    gain, mean = rng.integers(-3, 4, (2, len(b)))
+    shortcut = [rng.integers(-9, 9, y.shape)] * (seed % 2)
+    y = (y - mean.reshape(along)) * gain.reshape(along) / 2 + b.reshape(along) + sum(shortcut)
+    inputs = (a.astype("f") for a in (x, w, gain, b, mean, np.full(len(b), 3), *shortcut))
+    found = call("FusedConv", *inputs, epsilon=1, relu=seed % 3 > 0, **args)
+    np.testing.assert_array_equal(found, y.clip(0) if seed % 3 else y)
+    assert bool(multiplied[0]["scaling"]) == ("order" not in args)
+
+
 @pytest.mark.parametrize("batch", [1, 16])
 def test_threads_share_a_convolution_of_real_size(batch):
     rng = np.random.default_rng(0)

@@ -91,7 +91,8 @@ def test_fusing_batch_norm_changes_only_rounding(seed):
     shape = (1 + 8 * (seed % 3 == 0), 4, *[[5, 96][seed % 2]] * 2)  # Large ones use numba.
     blobs = [model.input("x", (None, *shape[1:]))]
     for i in range(6):
-        y = blobs[-1] if rng.random() < 0.3 else layers.conv(model, blobs[-1], f"c{i}", 4, 1)
+        conv = {"kernel": 3, "pad": 1, "group": 1 + i % 2, "bias": i % 3 > 0}
+        y = blobs[-1] if rng.random() < 0.3 else layers.conv(model, blobs[-1], f"c{i}", 4, **conv)
         blobs += [y, layers.batch_norm(model, y, f"bn{i}", is_test=True)]
         if rng.random() < 0.6:
             pair = [blobs[-1], blobs[rng.integers(len(blobs))]]
@@ -102,7 +103,7 @@ def test_fusing_batch_norm_changes_only_rounding(seed):
     feeds, results = {"x": rng.normal(size=shape).astype("f")}, []
     for rewrite in (False, True):
         ws = pr.Workspace(model, rewrite=rewrite)
-        for info in model.params(match="bn*"):
+        for info in model.params(match="bn*") + model.params(match="c*_b"):
             ws[info.name] = np.random.default_rng(info.param_id).uniform(0.5, 1, 4)
         results.append(ws.run(model.net, feeds, fetch))
     assert "SpatialBN" not in kinds_run(ws)

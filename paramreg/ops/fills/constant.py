@@ -1,7 +1,7 @@
 """Fills that draw no random numbers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,14 @@ from paramreg.ops.shapes import (
     require_integer_vector,
     same_dtype,
 )
+
+
+def aligned(make: Callable[[int, DType], Array], size: int, dtype: DType) -> Array:
+    """`np.empty` or `np.zeros`, starting on a cache line if large, so that rows span fewer."""
+    if size < 1 << 15 or dtype.hasobject:
+        return make(size, dtype)
+    room = make(size + 64, dtype)
+    return room[-room.ctypes.data % 64 // dtype.itemsize :][:size]
 
 
 class Fill(Operator):
@@ -137,7 +145,9 @@ class ConstantFill(_Valued, ElementwiseFill):
 
     def elements(self, context: Context, shape: Ints, start: int, stop: int) -> Array:
         if self.value == 0 and math.copysign(1, self.value) > 0:
-            return np.zeros(stop - start, self.result_dtype())  # Untouched pages cost no memory.
+            return aligned(
+                np.zeros, stop - start, self.result_dtype()
+            )  # Untouched pages cost no memory.
         return np.full(stop - start, self.value, self.result_dtype())
 
     @classmethod

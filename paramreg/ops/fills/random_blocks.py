@@ -20,7 +20,7 @@ from paramreg.graph.types import FLOAT32
 from paramreg.ops.arguments import Ints
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
-from paramreg.ops.fills.constant import ElementwiseFill
+from paramreg.ops.fills.constant import ElementwiseFill, aligned
 
 BLOCK = 1 << 16
 FRACTION = np.float32(2**-24)
@@ -129,7 +129,7 @@ class RandomFill(ElementwiseFill):
         if self.method:
             check_stream(self.method)
         key, size = context.key(), math.prod(shape)
-        result = np.empty(stop - start, self.result_dtype())
+        result = aligned(np.empty, stop - start, self.result_dtype())
 
         def make(blocks: range) -> None:
             for block in blocks:

@@ -41,6 +41,26 @@ def convolve(
     return _as_batch(y)
 
 
+def convolve_scaled(
+    x: Array,
+    w: Array,
+    axes: Sequence[Axis],
+    groups: int,
+    factors: tuple[Array, Array],
+    shortcut: Sequence[Array],
+    relu: bool,
+) -> Array | None:
+    """A convolution, its gain and shift, a shortcut and Relu at once, if a compiled loop can."""
+    sizes = [axis.steps(size) for axis, size in zip(axes, x.shape[2:])]
+    shape, work = (len(x), len(w), *sizes), w.size * len(x) * math.prod(sizes)
+    is_alike = all(other.shape == shape for other in shortcut)
+    if not (x.size and is_alike and kernels.multiplies(work, x, w, *factors, *shortcut)):
+        return None
+    y, windows = _new_slabs(shape, x), _windows(_padded_slabs(x, axes), axes, sizes)
+    scaling = kernels.Scaling(*factors, _as_slabs(shortcut[0]) if shortcut else None, relu)
+    return _as_batch(y) if kernels.convolve(windows, w, None, y, groups, scaling) else None
+
+
 def weight_gradient(x: Array, dy: Array, axes: Sequence[Axis], groups: int) -> Array:
     """The gradient of `convolve` for its weights."""
     shape = (dy.shape[1], x.shape[1] // groups, *(axis.kernel for axis in axes))
