@@ -147,7 +147,7 @@ def test_it_is_ordinary_pytorch():
         assert module(*given).item() == pytest.approx(others[0].float()(*given).item(), 0.05)
     assert others[0].double()(*[x.double() for x in given]).dtype == torch.float64
     assert others[1].to("meta")(*[x.to("meta") for x in given]).is_meta
-    assert "left_fc1 = ops.linear(left_image, self.left.fc1_w, self.left.fc1_b)" in str(module)
+    assert "left_fc1 = F.linear(left_image, self.left.fc1_w, self.left.fc1_b)" in str(module)
 
 
 def test_a_transformer_keeps_its_batch_and_length_free():

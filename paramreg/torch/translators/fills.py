@@ -40,6 +40,8 @@ def _constant(node: Node) -> str:
 @writes(GIVEN_FILLS)
 def _given(node: Node) -> str:
     constants, dtype = node.script.constants, dtype_of(node.op.result_dtype())
+    if node.op.flat.size == 1 and node.op.flat.dtype.kind in "bif":
+        return f"torch.full({_shape(node)}, {node.op.flat.item()}, {_options(node)})"
     constants.append(node.op.flat)
     return f"self.constants[{len(constants) - 1}].to(device, {dtype}).reshape({_shape(node)})"
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paramreg.ops.arguments import Ints
 from paramreg.ops.vision.geometry import ROUND_UP, SAME, Axis
-from paramreg.torch.source import Node, Numbers, formulas, translates
+from paramreg.torch.source import Node, Numbers, callable_in_source, formulas, translates, writes
 from paramreg.torch.translators.layout import channels_first, in_order, trailed
 
 formulas({"NHWC2NCHW": "{0}.movedim(-1, 1)", "NCHW2NHWC": "{0}.movedim(1, -1)"})
@@ -46,7 +46,26 @@ def _function(name: str, x: Tensor) -> Any:
     return getattr(F, f"{name}{x.ndim - 2}d")
 
 
-@translates(_ranks("Conv"))
+@writes(_ranks("Conv"))
+def _conv(node: Node) -> str:
+    """Where PyTorch's own function will do, the source says so."""
+    op, n = node.op, len(node.inputs[1].type.shape or ()) - 2
+    if not 1 <= n <= 3 or op.order != "NCHW" or op.legacy_pad or op.pads[:n] != op.pads[n:]:
+        return node.call(conv)
+    settings = {
+        "stride": (op.strides, 1),
+        "padding": (op.pads[:n], 0),
+        "dilation": (op.dilations, 1),
+    }
+    arguments = [x.tensor for x in node.inputs]
+    arguments += [
+        f"{name}={given}" for name, (given, usual) in settings.items() if {*given} - {usual}
+    ]
+    arguments += [f"groups={op.group}"] if op.group > 1 else []
+    return f"F.conv{n}d({', '.join(arguments)})"
+
+
+@callable_in_source
 def conv(
     x: Tensor,
     w: Tensor,

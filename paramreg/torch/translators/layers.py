@@ -8,7 +8,15 @@ from paramreg.torch.source import Code, Node, callable_in_source, translates, wr
 from paramreg.torch.translators.layout import channels_first, in_order, matrix, trailed, widened
 
 
-@translates("FC FCTransposed", transposed=lambda node: node.source.type == "FCTransposed")
+@writes("FC FCTransposed")
+def _linear(node: Node) -> str:
+    ranks = [len(x.type.shape or ()) for x in node.inputs]
+    if node.source.type == "FC" and ranks == [node.op.axis + 1, 2, 1] and node.op.axis_w == 1:
+        return f"F.linear({', '.join(x.tensor for x in node.inputs)})"
+    return node.call(linear, transposed=node.source.type == "FCTransposed")
+
+
+@callable_in_source
 def linear(
     x: Tensor, w: Tensor, b: Tensor, *, axis: int = 1, axis_w: int = 1, transposed: bool = False
 ) -> Tensor:
