@@ -1,48 +1,54 @@
 """A Caffe2-style parameter registry in which a tie, once declared, holds everywhere."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
-from paramreg.graph.collector import collector_paused
+from paramreg.errors import (
+    FormatError,
+    ParamregError,
+    ShapeError,
+    SharingError,
+    UnusedSharingWarning,
+)
+from paramreg.registry import NameScope, ParameterSharing, ParameterTags, ParameterType, Registry
 
-with collector_paused():
-    from paramreg import distributed, init, layers, optim
-    from paramreg.errors import (
-        FormatError,
-        ParamregError,
-        ShapeError,
-        SharingError,
-        UnusedSharingWarning,
-    )
-    from paramreg.graph import GradientSlice
-    from paramreg.model import BlobReference, ModelHelper, Net, ParameterInfo
-    from paramreg.naming import NameScope, ParameterSharing
-    from paramreg.ops import Operator, register_op
-    from paramreg.params import ParameterTags, ParameterType, Registry
-    from paramreg.runtime import Workspace
+if "MPI_LOCALRANKID" in os.environ:  # A rank that fails must end its job, even before MPI starts.
+    from paramreg import mpi  # noqa: F401
 
 if TYPE_CHECKING:
-    from paramreg import visit
+    from paramreg import derive, distributed, init, layers, optim, visit
     from paramreg.checkpoints.checking import check_checkpoint
+    from paramreg.checkpoints.loading import load_checkpoint
+    from paramreg.checkpoints.mappings import open_checkpoint
     from paramreg.checkpoints.repairing import repair_checkpoint
-    from paramreg.formats.loading import load_checkpoint
+    from paramreg.checkpoints.saving import save_checkpoint
     from paramreg.formats.nets.loading import load_nets
     from paramreg.formats.nets.saving import save_nets
     from paramreg.formats.onnx import export_onnx
-    from paramreg.formats.saving import save_checkpoint
     from paramreg.formats.yaml import load_yaml
+    from paramreg.graph import GradientSlice
+    from paramreg.model import BlobReference, ModelHelper, Net, ParameterInfo
+    from paramreg.ops import Operator, register_op
+    from paramreg.runtime import Workspace
 else:
-    # What works on files is imported when it is first used.
+    # Each is imported when it is first used, so that a checkpoint needs no engine.
     _LATER = {
+        **{name: name for name in ("derive", "distributed", "init", "layers", "optim", "visit")},
+        **dict.fromkeys(("BlobReference", "ModelHelper", "Net", "ParameterInfo"), "model"),
+        "GradientSlice": "graph",
+        "Operator": "ops",
+        "Workspace": "runtime",
         "check_checkpoint": "checkpoints.checking",
-        "repair_checkpoint": "checkpoints.repairing",
         "export_onnx": "formats.onnx",
-        "load_checkpoint": "formats.loading",
+        "load_checkpoint": "checkpoints.loading",
         "load_nets": "formats.nets.loading",
         "load_yaml": "formats.yaml",
-        "save_checkpoint": "formats.saving",
+        "open_checkpoint": "checkpoints.mappings",
+        "register_op": "ops",
+        "repair_checkpoint": "checkpoints.repairing",
+        "save_checkpoint": "checkpoints.saving",
         "save_nets": "formats.nets.saving",
-        "visit": "visit",
     }
 
     def __getattr__(name: str) -> Any:
@@ -74,6 +80,7 @@ __all__ = [
     "UnusedSharingWarning",
     "Workspace",
     "check_checkpoint",
+    "derive",
     "distributed",
     "export_onnx",
     "init",
@@ -81,6 +88,7 @@ __all__ = [
     "load_checkpoint",
     "load_nets",
     "load_yaml",
+    "open_checkpoint",
     "optim",
     "register_op",
     "repair_checkpoint",

@@ -4,7 +4,9 @@ import functools
 import math
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -74,8 +76,6 @@ class TensorType(NamedTuple):
 
 
 UNKNOWN = TensorType(None, None)
-#: `TensorType`, but equal types are mostly one object, which is quicker to compare.
-shared_type = functools.lru_cache(1 << 12)(TensorType)
 
 
 def as_dtype(value: Any) -> DType:
@@ -99,12 +99,6 @@ def as_dtype(value: Any) -> DType:
 
 def as_shape(value: Any, *, free: bool = False) -> Shape:
     """A shape from a user's integer or sequence. `free` allows `None` for a dimension."""
-    if type(value) is tuple and _PLAIN_DIMS.issuperset(map(type, value)):
-        return _plain_shape(value, free)
-    return _checked_shape(value, free)
-
-
-def _checked_shape(value: Any, free: bool) -> Shape:
     try:
         dims = (value,) if isinstance(value, int | np.integer) else value
         shape = tuple([None if free and dim is None else operator.index(dim) for dim in dims])
@@ -122,14 +116,15 @@ def _checked_shape(value: Any, free: bool) -> Shape:
     return shape
 
 
-_PLAIN_DIMS = frozenset({int, type(None)})
-_plain_shape = functools.lru_cache(1 << 12)(_checked_shape)
-
-
 @functools.lru_cache(64)  # A dtype's name takes long to find.
 def is_float(dtype: DType | None) -> bool:
     """Whether `dtype` is known to be floating point, bfloat16 included."""
     return dtype is not None and (dtype.kind == "f" or "float" in dtype.name)
+
+
+def widened(array: Array) -> Array:
+    """Floats narrower than float32 as float32; any other array as it is."""
+    return array.astype(FLOAT32) if is_float(array.dtype) and array.itemsize < 4 else array
 
 
 def count(dims: Iterable[Dim]) -> Dim:
@@ -168,11 +163,27 @@ def byte_string(text: str | bytes) -> bytes:
     return text.encode(errors="surrogateescape") if isinstance(text, str) else b"" + text
 
 
+@functools.cache
 def physical_memory() -> int:
-    """The machine's memory in bytes, where the system tells."""
+    """The bytes of memory that the machine has, or that its container may use."""
     if not hasattr(os, "sysconf"):
         return 2**63
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *cgroup_limits(Path("/")))
+
+
+def cgroup_limits(root: Path) -> Iterator[int]:
+    """The limits on memory of this process's control group, and of each one above it."""
+    yield 2**63
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):  # Version 2, or version 1.
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+                    with suppress(OSError, ValueError):  # It is not mounted here, or says "max".
+                        yield int(
+                            (root / "sys/fs/cgroup" / controllers / folder / name).read_text()
+                        )
 
 
 def human_bytes(size: float) -> str:
@@ -190,8 +201,8 @@ def require_memory(what: str, nbytes: int, limit: float | None = None) -> None:
     if nbytes > allowed:
         raise ParamregError(
             f"{what} needs {human_bytes(nbytes)}, over the memory limit of "
-            f"{human_bytes(allowed)}. The limit is the machine's physical memory unless "
-            "`max_memory` raises it."
+            f"{human_bytes(allowed)}. The limit is the machine's physical memory, or its "
+            "container's, unless `max_memory` raises it."
         )
 
 

@@ -1,6 +1,5 @@
 """The exception family, and the source locations that messages point to."""
 
-import functools
 import os
 import sys
 import warnings
@@ -59,20 +58,19 @@ class Site(NamedTuple):
 
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_site = functools.lru_cache(1 << 12)(Site)  # The operators of a loop share one object.
 #: The place that `call_site` gives, if not the caller's line.
-blamed: ContextVar[Site | None] = ContextVar("blamed", default=None)
+_blamed: ContextVar[Site | None] = ContextVar("_blamed", default=None)
 
 
 def call_site() -> Site:
     """The innermost caller outside this package, unless `blame` names another place."""
-    site = blamed.get()
+    site = _blamed.get()
     if site is not None:
         return site
     frame = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
         frame = frame.f_back
-    return _site(frame.f_code.co_filename, frame.f_lineno)
+    return Site(frame.f_code.co_filename, frame.f_lineno)
 
 
 class blame:
@@ -82,10 +80,10 @@ class blame:
         self._site = site
 
     def __enter__(self) -> None:
-        self._token = blamed.set(self._site)
+        self._token = _blamed.set(self._site)
 
     def __exit__(self, *_: object) -> None:
-        blamed.reset(self._token)
+        _blamed.reset(self._token)
 
 
 def warn(message: str, category: type[Warning] = ParamregWarning) -> None:

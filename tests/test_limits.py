@@ -9,10 +9,10 @@ import zipfile
 import numpy as np
 import pytest
 
+from paramreg.arrays import physical_memory
 from paramreg.checkpoints import minidb
 from paramreg.checkpoints.records import write_record
 from paramreg.graph import Graph, Op
-from paramreg.graph.types import physical_memory
 from paramreg.proto import schema
 from paramreg.proto.convert import graph_to_proto
 

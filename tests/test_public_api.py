@@ -8,7 +8,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-SUBMODULES = ("init", "layers", "optim", "visit", "distributed", "caffe2")
+SUBMODULES = ("derive", "init", "layers", "optim", "visit", "distributed", "caffe2")
 MODULES = ("paramreg", *(f"paramreg.{name}" for name in SUBMODULES))
 PROPERTIES = (property, functools.cached_property)
 

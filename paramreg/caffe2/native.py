@@ -1,25 +1,25 @@
 """From a Caffe2-style model to a native one."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from paramreg import init
+from paramreg.arrays import FLOAT16, FLOAT32
 from paramreg.caffe2.errors import Caffe2TypeError, Caffe2ValueError
 from paramreg.caffe2.python import core, model_helper, workspace
 from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, dimensions, master_copy
 from paramreg.errors import UnknownNameError, call_site, did_you_mean
-from paramreg.graph import UNKNOWN, Op, TensorType, Versions
-from paramreg.graph.types import FLOAT16, FLOAT32
+from paramreg.graph import UNKNOWN, Graph, Op, TensorType, Versions
+from paramreg.init import Initializer
+from paramreg.init.base import Recorded
 from paramreg.model import BlobReference, ModelHelper
 from paramreg.ops.emit import is_temporary
-from paramreg.params import Initializer, Parameter, ParameterTags, Request
-from paramreg.params.initializer import Recorded
-from paramreg.params.parameter import as_tags
 from paramreg.passes.partial import needed_for
 from paramreg.passes.shapes import infer_blobs
+from paramreg.registry import Parameter, ParameterTags, Request
+from paramreg.registry.parameter import as_tags
 from paramreg.runtime import Workspace
 
 
@@ -49,20 +49,20 @@ def to_native(
 
     native, source = ModelHelper(model.name, seed=seed), _Source(model)
     for name in source.parameters([name for name in external if name not in fed]):
-        parameter = native.registry.declare(*source.declaration(name))
-        native.param_init_net.draft.requested[name] = None
-        native.net.draft.requested.update(dict.fromkeys(parameter.names))
+        native.adopt(source.declaration(name))
     for name in external:
         if name not in native.registry:
             _declare_input(native, name, fed)
     aliases = {name: _by_scope(p.names) for name, p in native.registry.items() if p.aliases}
-    native.net.draft.header = replace(native.net.draft.header, seed=graph.seed)
-    native.net.draft.extend(_with_aliases(op, aliases) for op in ops)
-    native.outputs = wanted or [name for name in graph.outputs if name in native.net.draft.types]
+    ops = [_with_aliases(op, aliases) for op in ops]
+    native.adopt_graph(Graph(model.name, tuple(ops), seed=graph.seed), {})
+    native.outputs = wanted or [
+        name for name in graph.outputs if name in native.net.computed_types()
+    ]
 
     values = Workspace(native)
     with workspace.current().lock:
-        for name in native.registry.blobs:
+        for name in [*native.registry, *filter(None, (p.master for p in native.registry.values()))]:
             if (value := _value(name)) is not None:
                 values[name] = value
     return native, values
@@ -151,8 +151,8 @@ class _Source:
         made = {name for op in self._init.ops for name in op.outputs}
         return [*self._listed, *(n for n in read if n in made and n not in self._listed)]
 
-    def declaration(self, name: str) -> tuple[Parameter, list[Request]]:
-        """A parameter, and the requests that reached it."""
+    def declaration(self, name: str) -> Parameter:
+        """A parameter, with the requests that reached it."""
         info, ops = self._model.get_param_info(name), self._recipe(name)
         shape, dtype = self._type(name, info, ops)
         initializer: Initializer = Recorded(ops, name) if ops else init.External()
@@ -173,7 +173,9 @@ class _Source:
         asked = dict.fromkeys(request.name for request in requests)
         aliases = tuple(alias for alias in asked if alias != name and alias not in self._listed)
         parameter = Parameter(name, shape, dtype, initializer, frozenset(tags), aliases)
-        return parameter._replace(master=master, only_aliased=name not in asked), requests
+        return parameter._replace(
+            master=master, only_aliased=name not in asked, requests=tuple(requests)
+        )
 
     def _recipe(self, name: str) -> list[Op]:
         """The operators that make a blob from nothing, or none if the init net cannot."""

@@ -25,7 +25,7 @@ from paramreg.checkpoints.architectures import Architecture
 from paramreg.checkpoints.files import PathLike
 from paramreg.checkpoints.shard_index import Contents, Index
 from paramreg.checkpoints.stored import Stored, Table
-from paramreg.errors import FormatError, UnknownNameError, did_you_mean
+from paramreg.errors import FormatError, ShapeError, UnknownNameError, did_you_mean
 
 #: The file that a folder stands for: the first that transformers would load, or else its only one.
 _IN_FOLDERS = (
@@ -63,6 +63,13 @@ class Checkpoint(Mapping[str, Array]):
                 )
         if self.index and not mending:
             self._require_agreement(self.index)
+        for alias, view in self.table.views.items():
+            try:
+                view.shape_of(self.tensors[view.root].shape)
+            except (KeyError, ShapeError):
+                raise FormatError(
+                    f"{self.path}: {alias!r} is {view}, which it does not hold."
+                ) from None
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -78,9 +85,8 @@ class Checkpoint(Mapping[str, Array]):
         return name in self.tensors or name in self.table.aliases
 
     def __iter__(self) -> Iterator[str]:
-        return (
-            n for n in self.tensors if n not in self.table.state and n not in self.table.aliases
-        )
+        others = {*self.table.state, *self.table.aliases, *self.table.views}
+        return (name for name in self.tensors if name not in others)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -22,7 +22,7 @@ from paramreg.checkpoints import files, safetensors_file
 from paramreg.checkpoints.files import PathLike
 from paramreg.checkpoints.stored import Stored, Table
 from paramreg.errors import FormatError, ParamregError
-from paramreg.params.job import Job
+from paramreg.registry.values import ProcessGroup
 
 #: The key of the format version in an index.
 INDEX_KEY = "paramreg_sharded"
@@ -91,32 +91,37 @@ def _read_parts(folder: Path, ranks: int, split: Sequence[str]) -> tuple[dict[st
     return tensors, table
 
 
-def write(path: PathLike, tensors: Mapping[str, Stored], table: Table, job: Job) -> None:
+def write(path: PathLike, tensors: Mapping[str, Stored], table: Table, group: ProcessGroup) -> None:
     """Write this rank's part. Once every rank has, the checkpoint takes the place of `path`."""
     activity = f"saving {path}"
-    token = job.together(activity, lambda: secrets.token_hex(8))[0]
+    token = group.together(activity, lambda: secrets.token_hex(8))[0]
     folder = _parts_folder(path) / token
     split = {name: stored for name, stored in tensors.items() if isinstance(stored, Part)}
 
     def write_part() -> None:
-        mine = (split, Table()) if job.rank else (tensors, table)
-        safetensors_file.write(folder / f"{job.rank}.safetensors", *mine)
+        mine = (split, Table()) if group.rank else (tensors, table)
+        safetensors_file.write(folder / f"{group.rank}.safetensors", *mine)
 
     def publish() -> None:
-        if job.rank:
+        if group.rank:
             return
-        _read_parts(folder, job.size, list(split))  # Fails if the ranks do not share the folder.
-        index = {"folder": folder.parent.name, "token": token, "ranks": job.size, "split": [*split]}
+        _read_parts(folder, group.size, list(split))  # Fails if the ranks do not share the folder.
+        index = {
+            "folder": folder.parent.name,
+            "token": token,
+            "ranks": group.size,
+            "split": [*split],
+        }
         with files.replacing(path) as file:
             file.write(json.dumps({INDEX_KEY: VERSION, **index}, indent=1).encode() + b"\n")
         remove_parts(path, keep=token)
 
     try:
-        job.together(activity, write_part)
+        group.together(activity, write_part)
     except ParamregError:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    job.together(activity, publish)
+    group.together(activity, publish)
 
 
 def remove_parts(path: PathLike, keep: str = "") -> None:

@@ -5,12 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from paramreg.arrays import Array, DType
 from paramreg.errors import FormatError
+from paramreg.registry.derived import View
 
 #: The key of the table in a safetensors file's metadata.
 TABLE_KEY = "paramreg"
-VERSION = 1
+#: A table without views and adapters is written as version 1.
+VERSION = 2
 
 
 class Stored(NamedTuple):
@@ -24,6 +28,11 @@ class Stored(NamedTuple):
     def of(cls, array: Array) -> "Stored":
         """A tensor that has already been read."""
         return cls(array.shape, array.dtype, lambda: array)
+
+    def through(self, view: View) -> "Stored":
+        """A view of this tensor, as a tensor of its own."""
+        shape = tuple(dim or 0 for dim in view.shape_of(self.shape))
+        return Stored(shape, self.dtype, lambda: np.ascontiguousarray(view.of(self.load())))
 
 
 @dataclass
@@ -39,6 +48,10 @@ class Table:
     random: list[int] = field(default_factory=list)
     #: Per label in the names of state, what that optimizer was for.
     optimizers: dict[str, str] = field(default_factory=dict)
+    #: The names that are a view of a stored tensor. They are not among the `aliases`.
+    views: dict[str, View] = field(default_factory=dict)
+    #: The tensors that a reparameterization added, each with that one as it prints.
+    adapters: dict[str, str] = field(default_factory=dict)
 
     def part(self, name: str) -> "Table":
         """What the table tells of one tensor."""
@@ -48,11 +61,18 @@ class Table:
             {name: self.state[name]} if name in self.state else {},
             self.random,
             self.optimizers,
+            {alias: view for alias, view in self.views.items() if view.root == name},
+            {name: self.adapters[name]} if name in self.adapters else {},
         )
 
     def to_json(self) -> str:
         """The table as files hold it."""
-        return json.dumps({"version": VERSION, **vars(self)}, separators=(",", ":"))
+        fields = {"version": VERSION, **vars(self)}
+        fields["views"] = {alias: [view.root, view.to_data()] for alias, view in self.views.items()}
+        if not (self.views or self.adapters):
+            del fields["views"], fields["adapters"]
+            fields["version"] = 1
+        return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Table":
@@ -65,10 +85,14 @@ class Table:
                     f"It has format version {version}, but this paramreg reads up to {VERSION}. "
                     "Upgrade paramreg."
                 )
-            table = cls(**stored)
+            views = {
+                alias: View.from_data(*data) for alias, data in stored.pop("views", {}).items()
+            }
+            table = cls(**stored, views=views)
             texts: list[Any] = [
                 *table.aliases.values(),
                 *table.optimizers.values(),
+                *table.adapters.values(),
                 *(owner or "" for owner in table.state.values()),
             ]
             texts += [tag for tags in table.tags.values() for tag in tags]

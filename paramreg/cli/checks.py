@@ -13,8 +13,8 @@ from paramreg.errors import listing
 from paramreg.formats.nets.discovery import LostWeights
 from paramreg.model import ModelHelper
 from paramreg.ops import OPERATORS, Operator
-from paramreg.params import ParameterTags
 from paramreg.passes.partial import needed_for
+from paramreg.registry import ParameterTags
 
 _WITHOUT_VALUE = (init.External(), init.Half(init.External()))
 _NORMS = {"SpatialBN", "InstanceNorm", "GroupNorm", "LayerNorm", "AffineChannel"}
@@ -61,7 +61,7 @@ def _suspect_ties(source: Loaded) -> Iterator[Finding]:
                 adders[name].add(op.type)
     for info in model.params():
         name, norms = info.name, adders[info.name] & _NORMS
-        plain = [r for r in model.registry.requests(name) if not r.steps and not r.event]
+        plain = [r for r in model.registry[name].requests if not r.steps and not r.event]
         sites = dict.fromkeys(r.site for r in plain if r.site not in source.reuses)
         if {ParameterTags.WEIGHT, ParameterTags.BIAS} <= info.tags:
             cause = "is both a weight and a bias"

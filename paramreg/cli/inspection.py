@@ -35,10 +35,10 @@ def _of_model(model: "ModelHelper") -> Report:
     return {
         "kind": "model",
         "name": model.name,
-        "inputs": [_blob(name, kind) for name, kind in model.net.draft.input_types.items()],
-        "outputs": [_blob(name, model.net.draft.type_of(name)) for name in model.outputs],
+        "inputs": [_blob(name, kind) for name, kind in model.net.input_types.items()],
+        "outputs": [_blob(name, model.net.type_of(name)) for name in model.outputs],
         "operators": dict(Counter(op.type for op in model.net.ops).most_common()),
-        **_totals(parameters, sum(p.nbytes * p.spared_copies for p in declared)),
+        **_totals(parameters, sum(p.spared * p.dtype.itemsize for p in declared)),
     }
 
 

@@ -20,12 +20,12 @@ def changes(a: Loaded, b: Loaded) -> Iterator[Change]:
         were, are = getattr(a.model, part), getattr(b.model, part)
         if were != are:
             yield Change(part, are, f"They were {listing(were)}, and are {listing(are)}.")
-    for name, was in a.model.net.draft.input_types.items():
-        now = b.model.net.draft.input_types.get(name, was)
+    for name, was in a.model.net.input_types.items():
+        now = b.model.net.input_types.get(name, was)
         if now != was:
             yield Change("inputs", [name], f"{name!r} was {was}, and is {now}.")
     old, new = (
-        side.model.predict_net(side.model.outputs).draft.exported()[0].ops for side in (a, b)
+        side.model.predict_net(side.model.outputs).builder.exported()[0].ops for side in (a, b)
     )
     before, after = list(map(_described, old)), list(map(_described, new))
     for action, i, j, k, m in difflib.SequenceMatcher(None, before, after).get_opcodes():

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import paramreg
 from paramreg.arrays import Shape, require_memory
 from paramreg.checkpoints import files, onnx_file, reader, records, writer
+from paramreg.checkpoints.mappings import Tensors
 from paramreg.checkpoints.reader import Checkpoint
-from paramreg.checkpoints.stored import Stored, Table
+from paramreg.checkpoints.saving import contents
 from paramreg.cli import terminal
 from paramreg.errors import FormatError, ParamregError, Site, warn
 
@@ -18,13 +19,6 @@ if TYPE_CHECKING:  # A command on a checkpoint does not wait for the engine to b
 _YAML_SUFFIXES = (".yaml", ".yml")
 _CHECKPOINT_SUFFIXES = (*writer.SUFFIXES, ".onnx", ".pkl", ".pickle", ".json")
 _NET_SUFFIXES = (".pb", ".pbtxt", ".prototxt")
-
-
-class Tensors(Checkpoint):
-    """Tensors at hand, in the form of a checkpoint."""
-
-    def __init__(self, path: Path, tensors: dict[str, Stored], table: Table) -> None:
-        self.path, self.tensors, self.table = path, tensors, table
 
 
 class Loaded(NamedTuple):
@@ -40,16 +34,15 @@ class Loaded(NamedTuple):
         """The workspace, once it is known to fit in memory, with the values in `weights`."""
         with files.reading(self.path):
             total = sum(parameter.nbytes for parameter in self.model.registry.values())
-            require_memory("Its parameters' total", total, self.ws.held.environment.max_memory)
+            require_memory("Its parameters' total", total, self.ws.max_memory())
         if weights is not None:
             paramreg.load_checkpoint(weights, self.ws)
         return self.ws
 
     def checkpoint(self) -> Checkpoint:
         """The values as a checkpoint would hold them. None is made before it is read."""
-        from paramreg.formats.saving import contents
 
-        return Tensors(self.path, *contents(self.workspace()))
+        return Tensors(self.path, *contents(self.workspace())[:2])
 
 
 class Opener(NamedTuple):

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TextIO
 
 from paramreg.arrays import human_bytes
-from paramreg.model.table import aligned, printable
+from paramreg.registry.table import aligned, printable
 
 #: The library's messages name keywords, which are options here.
 _OPTIONS = {

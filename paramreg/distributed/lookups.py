@@ -8,7 +8,7 @@ from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.collectives import RowsToOwners
 from paramreg.ops.emit import Emitter
 from paramreg.ops.sparse.lookups import Gather
-from paramreg.params import Parameter
+from paramreg.registry import Parameter
 
 
 def localized(ops: Sequence[Op], tables: Mapping[str, Parameter]) -> list[Op]:

@@ -3,21 +3,23 @@
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from paramreg.distributed.job import Facts, MpiJob, registry_facts, require_agreement
+from paramreg.arrays import INT64
+from paramreg.distributed.group import Facts, MpiGroup, registry_facts, require_agreement
 from paramreg.errors import ParamregError
 from paramreg.graph import GradientSlice
-from paramreg.graph.types import INT64
 from paramreg.model import ModelHelper, Net
 from paramreg.model.gradients import Gradients, known_blobs
 from paramreg.model.net import Blobs
+from paramreg.model.usage import Usage
 from paramreg.mpi import size
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.emit import Gradient
 from paramreg.optim.base import Optimizer, Step
 from paramreg.optim.selection import Settings
 from paramreg.optim.updates import Updates, working_dtype
-from paramreg.params import Parameter
 from paramreg.passes import sums
+from paramreg.registry import Parameter
+from paramreg.registry.registry import attached
 
 #: Dense gradients travel in messages of up to this size, unless one alone is larger.
 BUCKET_BYTES = 32 << 20
@@ -62,9 +64,10 @@ class DataParallel(Optimizer):
             return super().minimize(model, loss, **options)
         require_agreement("building a training net", self._facts(options))
         net, registry = super().minimize(model, loss, **options), model.registry
-        registry.job = MpiJob()
-        held = {n: g for n, g in model.gradients.items() if registry[n].shard != range(0)}
-        model.gradients = Gradients(net, held)
+        attached(registry, Usage).group = MpiGroup()
+        if any(registry[name].shard == range(0) for name in model.gradients):
+            own = {n: g for n, g in model.gradients.items() if registry[n].shard != range(0)}
+            model.gradients = Gradients(net, own)
         return net
 
     def _facts(self, options: Mapping[str, Any]) -> Facts:
@@ -94,7 +97,7 @@ class DataParallel(Optimizer):
         require_agreement("building a training net", facts)
 
         share = emit.RankShare(batch, subject=emit.stem)
-        used = [registry[name] for name in sorted(model.net.draft.persistent())]
+        used = [registry[name] for name in sorted(model.net.stored_types())]
         for names in _buckets(p for p in used if emit.is_taken(p.name)):
             emit.RankMean([share, *names], names, subject=repr(names[0]))
         means: dict[str, Gradient] = {}

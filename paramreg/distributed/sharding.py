@@ -1,12 +1,13 @@
 """Splitting a table by rows over the ranks."""
 
-from paramreg.distributed.job import MpiJob, registry_facts, require_agreement
+from paramreg.distributed.group import MpiGroup, registry_facts, require_agreement
 from paramreg.distributed.lookups import localized
 from paramreg.errors import ParamregError
 from paramreg.model import ModelHelper, ParameterInfo
+from paramreg.model.usage import Usage
 from paramreg.mpi import owned_rows, rank, size
-from paramreg.params import ParameterType
-from paramreg.params.registry import Change
+from paramreg.registry import ParameterType
+from paramreg.registry.registry import attached
 
 
 def shard(model: ModelHelper, name: str | ParameterInfo) -> range:
@@ -24,7 +25,15 @@ def shard(model: ModelHelper, name: str | ParameterInfo) -> range:
     if not table.shape or table.param_type is ParameterType.DENSE:
         what = "declared DENSE" if table.shape else "a scalar"
         raise ParamregError(f"{table.name!r} is {what}; only a SPARSE table can be sharded.")
-    if table.name in registry.differentiated:
+    if table.views or table.reparameterization or table.owner:
+        raise ParamregError(
+            f"{table.name!r} has views or a reparameterization, so it cannot be sharded. Untie or "
+            "merge it first."
+        )
+    usage = attached(registry, Usage)
+    if table.name in usage.differentiated.union(
+        *(use.stepped for use in usage.optimizers.values())
+    ):
         raise ParamregError(
             f"{table.name!r} already has a gradient. Shard it before add_gradients or minimize."
         )
@@ -34,9 +43,8 @@ def shard(model: ModelHelper, name: str | ParameterInfo) -> range:
     table = table._replace(param_type=ParameterType.SPARSE)
     if size() > 1:
         require_agreement(f"sharding {table.name!r}", registry_facts(registry))
-        registry.job, table = MpiJob(), table._replace(shard=rows)
-        for blob in filter(None, (table.name, table.master)):
-            registry.declare(registry[blob]._replace(shard=rows))
-            registry.changes.append(Change(blob, rows=rows))
+        usage.group, table = MpiGroup(), table._replace(shard=rows)
     registry.declare(table)
+    for builder in list(usage.builders):
+        builder.fall_behind()
     return rows

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from paramreg.arrays import BOOL, FLOAT32, INT32, INT64, as_dtype, as_shape, count
 from paramreg.errors import ParamregError, ShapeError, UnknownNameError, did_you_mean, listing
 from paramreg.graph import UNKNOWN, Dim, DType, Op, TensorType
-from paramreg.graph.types import BOOL, FLOAT32, INT32, INT64, as_dtype, as_shape, count
 from paramreg.model import Net
 from paramreg.ops import bind, lookup
 from paramreg.ops.control.recurrent import RecurrentNetwork
@@ -32,9 +32,9 @@ _KEEP_SHAPE = {"Alias", "Cast", "Copy", "Dropout", "PRelu", "StopGradient", "Sum
 
 def input_types(net: Net, shapes: Mapping[str, Any]) -> dict[str, TensorType]:
     """A rank and a dtype for each input that the net reads: given, declared or worked out."""
-    declared = _with_shapes(net.draft.input_types, shapes)
-    versions = net.draft.versions()
-    read = {*versions.external, *(set(net.draft.header.outputs) - set(versions.final))}
+    declared = _with_shapes(net.input_types, shapes)
+    versions = net.versions()
+    read = {*versions.external, *(set(net.graph().outputs) - set(versions.final))}
     declared = {name: kind for name, kind in declared.items() if name in read}
     if all(shape is not None and dtype is not None for shape, dtype in declared.values()):
         return declared
@@ -74,8 +74,8 @@ class _Search:
 
     def __init__(self, net: Net, declared: Mapping[str, TensorType]) -> None:
         self.versions, self.parameters, self.declared = (
-            net.draft.versions(),
-            net.draft.persistent(),
+            net.versions(),
+            net.stored_types(),
             declared,
         )
         self.readers: dict[int, list[tuple[int, int]]] = defaultdict(list)

@@ -1,7 +1,6 @@
 """Operators and graphs."""
 
-import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,12 +35,14 @@ class Op(NamedTuple):
     rest: bytes = b""
     #: The inputs as they were requested, if any was an alias. Untying follows these.
     via: tuple[str, ...] = ()
+    #: Whether it reads a reparameterized weight as it is stored, being part of what its uses read.
+    reads_stored: bool = False
 
     def renamed(self, names: Mapping[str, str]) -> "Op":
         """The same operator on other blobs."""
         inputs = tuple(map(names.get, self.inputs, self.inputs))
         outputs = tuple(map(names.get, self.outputs, self.outputs))
-        return op_of((self.type, inputs, outputs, *self[3:]))
+        return Op(self.type, inputs, outputs, *self[3:])
 
     def __str__(self) -> str:
         inputs, outputs = (
@@ -50,10 +51,6 @@ class Op(NamedTuple):
         )
         where = f" at {self.site}" if self.site else ""
         return f"{self.type}({inputs}) -> {outputs or 'nothing'}{where}"
-
-
-#: An `Op` from a tuple of all its fields, in half the time, for code that makes one per operator.
-op_of: Callable[[tuple[Any, ...]], Op] = functools.partial(tuple.__new__, Op)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,16 +78,3 @@ class GradientSlice(NamedTuple):
 
     indices: str
     values: str
-
-
-def fresh_name(base: str, *taken: Container[str]) -> str:
-    """`base`, or the first of `base_2`, `base_3`, ... that none of `taken` holds."""
-    name, number = base, 1
-    while True:
-        for names in taken:
-            if name in names:
-                break
-        else:
-            return name
-        number += 1
-        name = f"{base}_{number}"

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
+from paramreg.arrays import FLOAT32
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32
 from paramreg.kernels import loader
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ stack, and runs every row of A past it. Sums are taken in one order, whatever th
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32
 from paramreg.graph import Array
 from paramreg.graph.caches import BoundedCache
-from paramreg.graph.types import FLOAT32
 from paramreg.kernels import Scaling, machine, tiles
 from paramreg.kernels.layouts import DEPTH, Layout, lay_out
 from paramreg.kernels.machine import word, words

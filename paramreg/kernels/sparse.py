@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32, INT64
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32, INT64
 from paramreg.kernels import machine, pool
 from paramreg.kernels.machine import floats, word, words
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32, INT32, INT64
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32, INT32, INT64
 from paramreg.kernels import products, rows, tiles
 from paramreg.kernels.layouts import Layout, lay_out
 from paramreg.kernels.programs import Call, Program

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32, INT64
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32, INT64
 from paramreg.kernels import machine, pool
 from paramreg.kernels.machine import floats, word, words
 

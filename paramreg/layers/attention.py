@@ -3,11 +3,11 @@
 import math
 
 from paramreg.errors import ShapeError
+from paramreg.init import Initializer
 from paramreg.layers.base import Layer
 from paramreg.layers.dense import fc
 from paramreg.model import BlobReference, ModelHelper
-from paramreg.naming import NameScope
-from paramreg.params import Initializer
+from paramreg.registry.rules import NameScope
 
 
 def multi_head_attention(

@@ -4,31 +4,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from paramreg import init
-from paramreg.errors import ParamregError, ShapeError, SharingError, blamed, call_site
+from paramreg.arrays import FLOAT16, FLOAT32, count, is_float
+from paramreg.errors import ParamregError, ShapeError, SharingError, call_site
 from paramreg.graph import DType, Shape
-from paramreg.graph.types import FLOAT16, FLOAT32, count, is_float
+from paramreg.init import Initializer
 from paramreg.model import BlobReference, ModelHelper
-from paramreg.model.blob import FullName, full_name, name_in
-from paramreg.model.draft import Transaction
-from paramreg.params import Initializer, ParameterTags, ParameterType
+from paramreg.model.blob import full_name, name_in
+from paramreg.registry import ParameterTags, ParameterType
 
 XAVIER, ZEROS, ONES = init.Xavier(), init.Constant(0.0), init.Constant(1.0)
 
 
-class Layer(Transaction):
+class Layer:
     """One call of a layer function, as a `with` block that is all or nothing."""
 
     def __init__(self, model: ModelHelper, x: str, name: str, reuse: bool | None) -> None:
         if not isinstance(model, ModelHelper):
             raise ParamregError(f"A layer takes the model first, not a {type(model).__name__}.")
         net = self.net = model.net
-        Transaction.__init__(
-            self, net.draft, model.param_init_net.draft.requested, model.layer_sites
-        )
         self.model, self.name, self._reuse = model, full_name(name), reuse
         source = name_in(net, x)
         self.x = x if isinstance(x, BlobReference) else BlobReference(source)
-        self._shape, dtype = net.draft.types.get(source) or net.draft.type_of(source)
+        self._shape, dtype = net.type_of(source)
         #: The dtype that the layer computes in.
         self.dtype: DType = dtype if dtype is not None and is_float(dtype) else FLOAT32
 
@@ -39,14 +36,13 @@ class Layer(Transaction):
                 f"The layer name {self.name!r} at {site} was already used at "
                 f"{sites[self.name]}. Rename one, or pass reuse=True to share their parameters."
             )
-        Transaction.__enter__(self)
-        self._blamed = blamed.set(site)  # Spares each step of the layer the search for this line.
+        self._transaction = self.model.transaction()
+        self._transaction.__enter__()
         sites.setdefault(self.name, site)
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        blamed.reset(self._blamed)
-        Transaction.__exit__(self, failure)
+    def __exit__(self, *failure: Any) -> None:
+        self._transaction.__exit__(*failure)
 
     @property
     def shape(self) -> Shape:
@@ -98,7 +94,7 @@ class Layer(Transaction):
             if not is_converted and (dtype == FLOAT32 or getattr(initializer, "master", None)):
                 dtype = None
         return self.model.create_param(
-            FullName(f"{self.name}_{suffix}"),
+            BlobReference(f"{self.name}_{suffix}"),
             shape,
             initializer,
             tag,
@@ -110,7 +106,7 @@ class Layer(Transaction):
 
     def computing(self, blob: BlobReference) -> BlobReference:
         """A parameter in the dtype that the layer computes in."""
-        dtype = self.model.registry.blobs[blob.name].dtype
+        dtype = self.model.registry[blob].dtype
         if dtype == self.dtype:
             return blob
         is_half = (dtype, self.dtype) == (FLOAT16, FLOAT32)
@@ -137,6 +133,6 @@ class Layer(Transaction):
 
     def output(self, kind: str, inputs: Sequence[str], **args: Any) -> BlobReference:
         """Add the layer's last operator, whose output takes the layer's name."""
-        name = FullName(self.net.draft.unused_name(self.name))
-        result: BlobReference = self.net.add(kind, inputs, name, **args)
+        name = BlobReference(self.net.unused_name(self.name))
+        result: BlobReference = self.net.add(kind, inputs, [name], **args)
         return result

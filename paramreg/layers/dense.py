@@ -4,19 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from paramreg import init
+from paramreg.arrays import FLOAT16, as_shape
 from paramreg.errors import ParamregError, ShapeError
-from paramreg.graph.types import FLOAT16, as_shape
+from paramreg.init import Initializer
 from paramreg.layers.base import XAVIER, Layer
-from paramreg.layers.stamps import stamped
 from paramreg.model import BlobReference, ModelHelper
-from paramreg.params import Initializer, ParameterTags, ParameterType
+from paramreg.registry import ParameterTags, ParameterType
 
 Sizes = int | Sequence[int]
 _SLOPE = init.Constant(0.25)
 _BAG_OPERATORS = {"sum": "SparseLengthsSum", "mean": "SparseLengthsMean"}
 
 
-@stamped
 def fc(
     model: ModelHelper,
     x: str,
@@ -45,7 +44,6 @@ def fc(
         return layer.output("FC", [layer.x, w, b], **({} if axis == 1 else {"axis": axis}))
 
 
-@stamped
 def conv(
     model: ModelHelper,
     x: str,
@@ -75,7 +73,6 @@ def conv(
         return layer.output("Conv", inputs, **args)
 
 
-@stamped
 def conv_transpose(
     model: ModelHelper,
     x: str,
@@ -135,7 +132,6 @@ def _filter(first: int, second: int, args: dict[str, Any], order: str) -> tuple[
     return (first, *kernel, second) if order == "NHWC" else (first, second, *kernel)
 
 
-@stamped
 def embedding(
     model: ModelHelper,
     x: str,
@@ -204,7 +200,6 @@ def _table(
     )
 
 
-@stamped
 def prelu(
     model: ModelHelper,
     x: str,

@@ -1,10 +1,10 @@
 """Normalization layers. Each has a scale `<name>_s` and a bias `<name>_b`."""
 
 from paramreg.graph import Shape
+from paramreg.init import Initializer
 from paramreg.layers.base import ONES, ZEROS, Layer
-from paramreg.layers.stamps import stamped
 from paramreg.model import BlobReference, ModelHelper
-from paramreg.params import Initializer, ParameterTags
+from paramreg.registry import ParameterTags
 
 
 def _affine(
@@ -43,7 +43,6 @@ def batch_norm(
         )
 
 
-@stamped
 def layer_norm(
     model: ModelHelper,
     x: str,
@@ -62,7 +61,6 @@ def layer_norm(
         return layer.output("LayerNorm", inputs, axis=axis, epsilon=epsilon, elementwise_affine=1)
 
 
-@stamped
 def instance_norm(
     model: ModelHelper,
     x: str,
@@ -80,7 +78,6 @@ def instance_norm(
         return layer.output("InstanceNorm", inputs, epsilon=epsilon, order=order)
 
 
-@stamped
 def group_norm(
     model: ModelHelper,
     x: str,

@@ -14,7 +14,7 @@ from paramreg.layers.base import Layer
 from paramreg.layers.dense import fc
 from paramreg.model import BlobReference, ModelHelper
 from paramreg.model.blob import full_name
-from paramreg.naming import NameScope, ParameterSharing
+from paramreg.registry.rules import NameScope, ParameterSharing
 
 State = tuple[BlobReference, ...]
 Cell = Callable[..., tuple[BlobReference, State]]
@@ -172,7 +172,7 @@ def unroll(
 
 def _masks(model: ModelHelper, lengths: BlobReference, steps: int) -> list[Any]:
     """Per step, which sequences have it."""
-    net, dtype = model.net, model.net.draft.type_of(lengths).dtype
+    net, dtype = model.net, model.net.type_of(lengths).dtype
     return [net.GT([lengths, net.constant(t, dtype)]) for t in range(steps)]
 
 
@@ -182,6 +182,6 @@ def _either(
     """The rows of `new` where `mask` holds, else those of `old` or zeros."""
     if mask is None:
         return new
-    other = old or model.net.ConstantFill(new, dtype=model.net.draft.type_of(new).dtype)
+    other = old or model.net.ConstantFill(new, dtype=model.net.type_of(new).dtype)
     chosen: BlobReference = model.net.Where([mask, new, other], broadcast_on_rows=True)
     return chosen

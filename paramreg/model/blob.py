@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from paramreg.errors import ParamregError
+from paramreg.arrays import is_float
+from paramreg.errors import ParamregError, warn
 from paramreg.graph import UNKNOWN, DType, Shape, TensorType
-from paramreg.graph.types import is_float
-from paramreg.model.draft import Transaction
-from paramreg.naming import current_scope
+from paramreg.registry import current_scope
+from paramreg.registry.values import as_name
 
 if TYPE_CHECKING:
     from paramreg.model.net import Net
@@ -36,7 +36,7 @@ class BlobReference(str):
         return reference
 
     def _type(self) -> TensorType:
-        return UNKNOWN if self.net is None else self.net.draft.type_of(self)
+        return UNKNOWN if self.net is None else self.net.builder.type_of(self)
 
     @property
     def shape(self) -> Shape | None:
@@ -52,8 +52,8 @@ class BlobReference(str):
         """The net to add to. Models share parameters, so an activation's net comes first."""
         ours, theirs = self.net, other.net if isinstance(other, BlobReference) else None
         net = ours or theirs
-        if ours and theirs and ours is not theirs and ours.draft.holds_parameter(self):
-            net = ours if theirs.draft.holds_parameter(str(other)) else theirs
+        if ours and theirs and ours is not theirs and ours.builder.holds_parameter(self):
+            net = ours if theirs.builder.holds_parameter(str(other)) else theirs
         if net is None:
             raise ParamregError(f"{self!r} belongs to no net, so it cannot be computed with.")
         return net
@@ -63,10 +63,15 @@ class BlobReference(str):
         if net is None or type(other) is not BlobReference or other.net is not net:
             net = self._net_with(other)
         if not isinstance(other, str):
-            with Transaction(net.draft):
+            with net.builder.transaction():
                 return self._apply(kind, net.constant(other, self.dtype), flipped, **args)
         result: BlobReference = net.add(kind, [other, self] if flipped else [self, other], **args)
         return result
+
+    def __getitem__(self, index: Any) -> Any:
+        part = self.name[index]
+        is_bounded = isinstance(index, slice) and (index.start or index.stop) is not None
+        return SlicedName(part) if is_bounded and part == self.name else part
 
     def __add__(self, other: Any) -> "BlobReference":
         if type(other) is str:
@@ -117,30 +122,25 @@ class BlobReference(str):
         return result
 
 
-def reference(name: str, net: "Net") -> BlobReference:
-    """A `BlobReference` in half the time, for code that makes one per operator."""
-    blob = str.__new__(BlobReference, name)
-    blob.name = blob.asked = name
-    blob.net = net
-    return blob
-
-
-class FullName(str):
-    """A name that takes no scope, like a reference's, and is quicker to make."""
+class SlicedName(str):
+    """What `blob[:40]` gives if that leaves the name whole: likely a slip for the tensor's rows."""
 
     __slots__ = ()
 
 
 def full_name(blob: object) -> str:
     """While building: a reference's own name, or a plain string inside the current scope."""
-    if type(blob) is FullName:
-        return str(blob)
     if isinstance(blob, BlobReference):
         return blob.asked
     if not isinstance(blob, str) or not blob:
         is_value = isinstance(blob, float | int) or hasattr(blob, "dtype")
         hint = " Use net.constant() for values." if is_value else ""
         raise ParamregError(f"A blob is a reference or a name, not {repr(blob)[:60]}.{hint}")
+    if type(blob) is SlicedName:
+        warn(
+            f"A lone slice of the blob {str(blob)!r} is a slice of its name, so this is the whole "
+            "tensor. For some of its rows, write blob[:n, ...]."
+        )
     return current_scope() + blob
 
 
@@ -156,7 +156,7 @@ def name_in(net: "Net", blob: object) -> str:
 def refuse_foreign(net: "Net", blob: object) -> None:
     """Refuse what another model on the registry computes: `net` may have a blob of that name."""
     if isinstance(blob, BlobReference) and blob.net is not None:
-        ours, theirs = net.draft, blob.net.draft
+        ours, theirs = net.builder, blob.net.builder
         is_sibling = ours.registry is not None and ours.registry is theirs.registry
         is_computed = blob in theirs.types and blob not in theirs.input_types
         if is_sibling and ours.root is not theirs.root and is_computed:
@@ -164,14 +164,6 @@ def refuse_foreign(net: "Net", blob: object) -> None:
                 f"{blob.name!r} is computed by {blob.net.name!r}, not by {net.name!r}. Models "
                 "share parameters, not activations: build those layers in this model too."
             )
-
-
-def as_name(blob: Any) -> str:
-    """Outside building: a full name, or anything that has one as its `name`."""
-    name = getattr(blob, "name", blob)
-    if not isinstance(name, str):
-        raise ParamregError(f"Expected a blob or its name, not {repr(blob)[:60]}.")
-    return name
 
 
 def as_names(blobs: Any) -> list[str]:

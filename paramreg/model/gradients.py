@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from paramreg import init
+from paramreg.arrays import is_float
 from paramreg.errors import ParamregError, ShapeError, UnknownNameError, did_you_mean
 from paramreg.graph import GradientSlice, Op, TensorType
-from paramreg.graph.types import is_float
 from paramreg.model.blob import BlobReference, as_names, refuse_foreign
 from paramreg.model.net import Net
-from paramreg.params import Parameter, ParameterType, Registry, Role
 from paramreg.passes import gradients as gradient_pass
+from paramreg.registry import Parameter, ParameterType, Registry, Role
 
 _REQUESTS = ("write", "add", "null")
 Gradient = BlobReference | GradientSlice
@@ -22,7 +22,7 @@ class Gradients(Mapping[str, Gradient]):
     """Gradients by the name of their blob. A lookup also takes an alias."""
 
     def __init__(self, net: Net, found: Mapping[str, str | GradientSlice]) -> None:
-        self._registry = net.draft.registry
+        self._registry = net.builder.registry
         self._found = {name: _referenced(gradient, net) for name, gradient in found.items()}
 
     def __getitem__(self, name: str) -> Gradient:
@@ -57,8 +57,8 @@ def known_blobs(net: Net, blobs: Any) -> list[str]:
     """The canonical full names of blobs that the net must know."""
     names = as_names(blobs)
     for name in names:
-        net.draft.type_of(name)
-    return [name if name in net.draft.types else net.draft.canonical(name) for name in names]
+        net.builder.type_of(name)
+    return [name if name in net.builder.types else net.builder.canonical(name) for name in names]
 
 
 def seeds(net: Net, loss: Any, head_grads: Any = None) -> list[tuple[str, str | None]]:
@@ -84,7 +84,7 @@ def seeds(net: Net, loss: Any, head_grads: Any = None) -> list[tuple[str, str | 
 
 
 def _head_blob(net: Net, loss: str, head: Any) -> str | None:
-    expected = net.draft.type_of(loss)
+    expected = net.builder.type_of(loss)
     if expected.dtype is not None and not is_float(expected.dtype):
         raise ShapeError(f"The loss {loss!r} is {expected.dtype}; only floats have gradients.")
     if head is None:
@@ -96,17 +96,15 @@ def _head_blob(net: Net, loss: str, head: Any) -> str | None:
         else:
             head = net.constant(head, dtype)
     (name,) = known_blobs(net, head)
-    if not expected.admits(net.draft.type_of(name)):
-        raise ShapeError(
-            f"The loss {loss!r} is {expected}, but its head gradient is {net.draft.type_of(name)}."
-        )
+    if not expected.admits(found := net.type_of(name)):
+        raise ShapeError(f"The loss {loss!r} is {expected}, but its head gradient is {found}.")
     return name
 
 
 def trainable(net: Net, registry: Registry) -> list[str]:
     """The parameters of a net that are neither COMPUTED nor frozen."""
-    frozen = net.draft.frozen_parameters()
-    return [n for n in net.draft.registered() if registry.blobs[n].trainable and n not in frozen]
+    frozen = net.builder.frozen_parameters()
+    return [n for n in net.builder.registered() if registry.blobs[n].trainable and n not in frozen]
 
 
 def differentiate(
@@ -118,19 +116,19 @@ def differentiate(
     dense: Collection[str] = (),
 ) -> gradient_pass.Result:
     """Run the gradient pass on operators of `net`, honouring each parameter's `param_type`."""
-    persistent = net.draft.persistent()
+    persistent = net.stored_types()
     declared = {name: registry.blobs[name].param_type for name in persistent}
-    # If every blob is written once, the types that were found while building are all there are.
-    known, written = net.draft.types, sum([len(op.outputs) for op in net.draft.ops])
-    is_known = len(known) == len(net.draft.input_types) + written
+    # If every blob is written once, the types that were found while building are all.
+    known, written = net.builder.types, sum([len(op.outputs) for op in net.builder.ops])
+    is_known = len(known) == len(net.builder.input_types) + written and not net.builder.is_derived()
     request = gradient_pass.Request(
         losses,
         wrt,
-        {**(known if is_known else net.draft.input_types), **persistent},
+        {**(known if is_known else net.builder.input_types), **persistent},
         is_fully_typed=is_known,
         dense={*dense, *(name for name, kind in declared.items() if kind is ParameterType.DENSE)},
         sparse={name for name, kind in declared.items() if kind is ParameterType.SPARSE},
-        reserved=[name for parameter in registry.blobs.values() for name in parameter.names],
+        reserved=list(registry.names),
     )
     return gradient_pass.differentiate(ops, request)
 
@@ -153,17 +151,18 @@ def add_gradients(
     for name in summed:
         if name in found:
             total = str(found[name])
-            owner = name if net.draft.holds_parameter(name) else None
-            registry.declare(_accumulator(total, name, net.draft.type_of(name), owner))
-            net.draft.requested[total] = init_net.draft.requested[total] = None
-            this_run = net.draft.unused_name(f"{total}_now")
+            owner = name if net.builder.holds_parameter(name) else None
+            registry.declare(_accumulator(total, name, net.builder.type_of(name), owner))
+            net.builder.requested[total] = init_net.builder.requested[total] = None
+            this_run = net.builder.unused_name(f"{total}_now")
             backward = [op.renamed({total: this_run}) for op in backward]
             backward.append(Op("Add", (total, this_run), (total,), is_gradient=True))
     if result.forward is not ops:
-        as_added = dict(zip(map(id, ops), net.draft.ops))  # Freezing can be undone.
-        net.draft.truncate(0)
-        net.draft.extend(as_added.get(id(op), op) for op in result.forward)
-    net.draft.extend(backward)
+        # Freezing can be undone.
+        as_added = {} if net.builder.is_derived() else dict(zip(map(id, ops), net.builder.ops))
+        net.builder.truncate(0)
+        net.builder.extend(as_added.get(id(op), op) for op in result.forward)
+    net.builder.extend(backward)
     return Gradients(net, found)
 
 
@@ -172,10 +171,10 @@ def _differentiable(net: Net, registry: Registry, wrt: Any, allowed: set[str]) -
     if not names:
         raise ParamregError("wrt is empty.")
     for name in names:
-        dtype = net.draft.type_of(name).dtype
+        dtype = net.builder.type_of(name).dtype
         if dtype is not None and not is_float(dtype):
             raise ShapeError(f"{name!r} is {dtype}; only floats have gradients.")
-    return [name for name in names if name in allowed or not net.draft.holds_parameter(name)]
+    return [name for name in names if name in allowed or not net.builder.holds_parameter(name)]
 
 
 def _modes(net: Net, targets: Sequence[str], grad_req: Any) -> dict[str, str]:

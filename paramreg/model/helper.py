@@ -1,27 +1,31 @@
 """The model: a net, an init net, and the parameters that it requested from a registry."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
+from paramreg import init
+from paramreg.arrays import as_dtype, as_shape
 from paramreg.errors import ParamregError, SharingError, Site, call_site, expect, listing
-from paramreg.graph import Versions
+from paramreg.graph import Graph, TensorType, Versions
 from paramreg.graph.collector import collector_paused
-from paramreg.graph.types import as_dtype, as_shape
 from paramreg.graph.versions import read_from_outside
-from paramreg.model import gradients, table
-from paramreg.model.blob import BlobReference, as_name, as_names, full_name
-from paramreg.model.draft import Draft, Transaction
+from paramreg.init import Initializer
+from paramreg.model import changes, gradients
+from paramreg.model.blob import BlobReference, as_names, full_name
+from paramreg.model.builder import NetBuilder
 from paramreg.model.gradients import Gradient, known_blobs
 from paramreg.model.info import ParameterInfo
-from paramreg.model.init_net import InitDraft
+from paramreg.model.init_net import InitNetBuilder
 from paramreg.model.net import Blobs, Net, net_of
-from paramreg.naming import resolve
 from paramreg.ops import OPERATORS, Operator
-from paramreg.params import Initializer, Parameter, ParameterType, Registry, Request, Role
-from paramreg.params.parameter import as_tags
 from paramreg.passes import partial
+from paramreg.registry import Parameter, ParameterType, Registry, Request, Role, table
+from paramreg.registry.derived import Reparameterization, View
+from paramreg.registry.parameter import as_tags
+from paramreg.registry.rules import resolve
+from paramreg.registry.values import as_name, selected
 
 Selection = str | ParameterInfo | Iterable[str | ParameterInfo]
 
@@ -47,14 +51,14 @@ class ModelHelper:
             raise ParamregError("Give a seed or a registry, not both: a registry has its seed.")
         self.name = name
         self.registry = Registry(0 if seed is None else seed) if registry is None else registry
-        self.net = net_of(Draft(name, self.registry))
-        self.param_init_net = net_of(InitDraft(f"{name}_init", self.registry, self.net.draft))
+        self.net = net_of(NetBuilder(name, self.registry))
+        self.param_init_net = net_of(
+            InitNetBuilder(f"{name}_init", self.registry, self.net.builder)
+        )
         #: The result of the latest `add_gradients` or `minimize`.
         self.gradients: Mapping[str, Gradient] = {}
         #: Internal: where each full layer name was first used.
         self.layer_sites: dict[str, Site] = {}
-        #: Internal: what `layers.stamps` knows of earlier calls.
-        self.stamps: dict[object, Any] = {}
         self._frozen_for_gradients: set[str] = set()
 
     def input(self, name: str, shape: Any, dtype: Any = "float32") -> BlobReference:
@@ -64,14 +68,16 @@ class ModelHelper:
     @property
     def inputs(self) -> list[str]:
         """The full names of the inputs."""
-        return list(self.net.draft.input_types)
+        return list(self.net.builder.input_types)
 
     @property
     def outputs(self) -> list[str]:
         """The full names of the outputs: those assigned here, else the results nothing reads."""
-        if self.net.draft.header.outputs:
-            return list(self.net.draft.header.outputs)
-        versions = Versions(op for op in self.net.ops if not op.is_gradient)
+        if self.net.builder.header.outputs:
+            return list(self.net.builder.header.outputs)
+        versions = Versions(
+            op for op in self.net.builder.graph(lowered=False).ops if not op.is_gradient
+        )
         read = {value for reads in versions.reads for value in reads}
         unread = []
         for op, writes in zip(versions.ops, versions.writes):
@@ -80,12 +86,12 @@ class ModelHelper:
                 is_result = position >= len(slots) or slots[position].mark in ("", "+", "*")
                 if is_result and value not in read and versions.final[name] == value:
                     unread.append(name)
-        return [name for name in unread if not self.net.draft.holds_parameter(name)]
+        return [name for name in unread if not self.net.builder.holds_parameter(name)]
 
     @outputs.setter
     def outputs(self, blobs: Blobs) -> None:
-        self.net.draft.header = replace(
-            self.net.draft.header, outputs=tuple(known_blobs(self.net, blobs))
+        self.net.builder.header = replace(
+            self.net.builder.header, outputs=tuple(self._results(blobs))
         )
 
     def create_param(
@@ -104,19 +110,20 @@ class ModelHelper:
 
         A repeated request must agree with the earlier ones. An `initializer` beats every
         `default_initializer`; with neither, a weight of two or more axes gets Xavier and anything
-        else zeros. `reuse=True` demands an existing parameter, and `False` a new one.
+        else zeros. `reuse=True` demands an existing parameter, and `False` a new one. A name that
+        is tied to a view keeps its own blob, which has the view's shape.
         """
         asked, registry = full_name(name), self.registry
         for given in (initializer, default_initializer):
             if given is not None and not isinstance(given, Initializer):
                 expect(given, Initializer, f"{asked!r} needs an initializer from paramreg.init")
-        steps = resolve(asked)
-        taken = self.net.draft.types
+        steps = resolve(asked, asked.rpartition("_")[0] in self.layer_sites)
+        taken = self.net.builder.types
         if asked in taken or (steps and steps[-1].result in taken):
             clash = asked if asked in taken else steps[-1].result
             raise SharingError(f"{clash!r} already is an input or an activation of {self.name!r}.")
         try:
-            fields = (
+            request = Request(
                 asked,
                 steps,
                 call_site(),
@@ -126,19 +133,19 @@ class ModelHelper:
                 None if param_type is None else ParameterType(param_type),
                 initializer,
                 default_initializer,
-                "",
+                init.fallback,
             )
             with registry.lock:
                 known = len(registry.blobs)
-                parameter = registry.request(tuple.__new__(Request, fields), reuse)
+                parameter = registry.request(request, reuse)
                 if len(registry.blobs) > known:
-                    self.param_init_net.draft.requested[parameter.name] = None
+                    self.param_init_net.builder.requested[parameter.name] = None
         except SharingError:
             raise
         except ParamregError as error:
             raise type(error)(f"Cannot create {asked!r}: {error}") from None
-        self.net.draft.requested[asked] = None
-        blob = BlobReference(parameter.name, self.net)
+        self.net.builder.requested[asked] = None
+        blob = BlobReference(asked if asked in parameter.views else parameter.name, self.net)
         blob.asked = asked
         return blob
 
@@ -162,20 +169,11 @@ class ModelHelper:
         The selectors keep those that have any of `tags`, have a name under `scope`, and have a
         name that the glob `match` fits.
         """
-        expect(scope, str | None, "scope is a string")
-        expect(match, str | None, "match is a glob")
-        found = self._declarations()
-        if tags is not None:
-            wanted = as_tags(tags)
-            found = [p for p in found if p.tags & wanted]
-        if scope and (prefix := scope.strip("/")):
-            found = [p for p in found if any(name.startswith(prefix + "/") for name in p.names)]
-        if match is not None:
-            found = [p for p in found if any(n == match or fnmatchcase(n, match) for n in p.names)]
+        found = selected(self._declarations(), tags, scope, match)
         return [ParameterInfo(self, parameter.name) for parameter in found]
 
     def _declarations(self) -> list[Parameter]:
-        declared = (self.registry.blobs[name] for name in self.net.draft.registered())
+        declared = (self.registry.blobs[name] for name in self.net.builder.registered())
         return [parameter for parameter in declared if parameter.role is Role.PARAMETER]
 
     def add_gradients(
@@ -193,12 +191,15 @@ class ModelHelper:
         or by name. `grad_req` is "write", "null", or "add" to sum over runs until
         `ws.reinitialize(gradient)`; a mapping gives it per name.
         """
-        with collector_paused(), transaction(self):
+        with collector_paused(), self.transaction():
             found = gradients.add_gradients(
                 self.net, self.param_init_net, self.registry, loss, wrt, head_grads, grad_req
             )
-            adopt_gradients(self, found)
-        self._frozen_for_gradients |= self.net.draft.frozen_parameters()
+        self.gradients = found
+        self.net.builder.usage.differentiated.update(
+            filter(self.net.builder.holds_parameter, found)
+        )
+        self._frozen_for_gradients |= self.net.builder.frozen_parameters()
         return found
 
     def freeze(self, params: Selection) -> None:
@@ -207,61 +208,108 @@ class ModelHelper:
         Batch norm whose running statistics are frozen uses them, and stops updating them.
         """
         chosen = self._selected(params, "freeze")
-        self.net.draft.frozen |= {name for one in chosen for name in self.registry[one].names}
+        self.net.builder.frozen |= {name for one in chosen for name in self.registry[one].names}
 
     def unfreeze(self, params: Selection) -> None:
         """Undo `freeze`. Gradients in `.net` that took those statistics as fixed are removed."""
-        draft, chosen = self.net.draft, self._selected(params, "unfreeze")
+        builder, chosen = self.net.builder, self._selected(params, "unfreeze")
         thawed = chosen & self._frozen_for_gradients
-        if any(not thawed.isdisjoint(op.outputs) for op in draft.ops):
-            forward = partial.without(draft.ops, gradients=True)
-            if len(forward) < sum(not op.is_gradient for op in draft.ops):
+        if any(not thawed.isdisjoint(op.outputs) for op in builder.ops):
+            forward = partial.without(builder.ops, gradients=True)
+            if len(forward) < sum(not op.is_gradient for op in builder.ops):
                 raise ParamregError(
                     f"Operators of {self.name!r} use gradients that took the statistics of "
                     f"{listing(sorted(thawed), 3)} as fixed. Unfreeze before add_gradients."
                 )
-            draft.truncate(0)
-            draft.extend(forward)
+            builder.truncate(0)
+            builder.extend(forward)
             self.gradients, self._frozen_for_gradients = {}, set()
-        draft.frozen = frozenset(n for n in draft.frozen if draft.canonical(n) not in chosen)
+        builder.frozen = frozenset(n for n in builder.frozen if builder.canonical(n) not in chosen)
 
     def _selected(self, params: Selection, action: str) -> set[str]:
-        names = {self.param_info(name).name for name in as_names(params)}
-        if not names:
-            raise ParamregError(f"The selection to {action} is empty.")
-        return names
+        return {self.param_info(name).name for name in _names(params, action)}
 
-    def tie(self, name: str | ParameterInfo, *, to: str | ParameterInfo) -> None:
-        """Make two existing parameters one. The name and the value of `to` win."""
-        self._refuse_with_gradients()
-        self.registry.tie(as_name(name), as_name(to), call_site())
+    def tie(self, name: str | ParameterInfo, *, to: str | ParameterInfo | View) -> None:
+        """Make two existing parameters one. The name and the value of `to`, or of a view, win."""
+        changes.tie(self.net.builder, as_name(name), to if isinstance(to, View) else as_name(to))
 
     def untie(self, alias: str) -> None:
-        """Make an alias a parameter of its own, which starts from the shared value."""
-        self._refuse_with_gradients()
+        """Make an alias a parameter of its own, with the shared value and a copy of its state."""
         name = getattr(alias, "asked", None) or as_name(alias)
-        self.registry.untie(name, call_site())
-        self.net.draft.requested[name] = self.param_init_net.draft.requested[name] = None
+        changes.untie(self.net.builder, name)
+        self.net.builder.requested[name] = self.param_init_net.builder.requested[name] = None
 
-    def _refuse_with_gradients(self) -> None:
-        if self.gradients:
-            raise SharingError(
-                f"{self.name!r} already has gradients. Change ties before add_gradients or "
-                "minimize."
-            )
+    def resize(
+        self, selection: Selection, rows: int, initializer: Initializer | None = None
+    ) -> None:
+        """Change the first axis of parameters, under every name and in every workspace.
+
+        Old rows and their optimizer state stay. New rows come from `initializer`, by default the
+        parameter's own, and get fresh state. If an operator or a view would no longer fit, the
+        error names it and nothing changes.
+        """
+        expect(initializer, Initializer | None, "initializer is one from paramreg.init")
+        changes.resize(self.net.builder, _names(selection, "resize"), rows, initializer)
+
+    def reparameterize(self, selection: Selection, how: Reparameterization) -> None:
+        """Let every use of the weights, under every name, read what `how` makes of them.
+
+        `how` is `derive.LoRA(...)` or `derive.WeightNorm()`. Outputs stay as they were, and each
+        name keeps holding the stored weight.
+        """
+        expect(how, Reparameterization, "how is derive.LoRA(rank) or derive.WeightNorm()")
+        changes.reparameterize(self.net.builder, _names(selection, "reparameterize"), how)
+
+    def merge(self, selection: Selection) -> None:
+        """In every workspace, make reparameterized weights what their uses read.
+
+        The added parameters go, and the weights are trainable as before. An added parameter in
+        `selection` stands for its weight.
+        """
+        changes.merge(self.net.builder, _names(selection, "merge"))
+
+    def _results(self, blobs: Blobs) -> list[str]:
+        for name in as_names(blobs):
+            if self.net.builder.holds_parameter(name) and name in self.registry[name].views:
+                raise ParamregError(f"The view {name!r} cannot be an output; net.Copy of it can.")
+        return known_blobs(self.net, blobs)
 
     def predict_net(self, outputs: Blobs) -> Net:
         """A net of only what `outputs` need, in test mode."""
-        names = known_blobs(self.net, outputs)
+        names, builder = self._results(outputs), self.net.builder
         if not names:
             raise ParamregError("A predict net needs at least one output.")
-        ops = partial.needed_for(map(partial.for_testing, self.net.ops), names)
-        draft = self.net.draft
+        ops = partial.needed_for(map(partial.for_testing, builder.graph(lowered=False).ops), names)
         needed = read_from_outside(ops, names)
-        lost = [name for name in needed if name in draft.types and name not in draft.input_types]
+        lost = [
+            name for name in needed if name in builder.types and name not in builder.input_types
+        ]
         if lost:
             raise ParamregError(f"The outputs need {listing(lost)}, which only training computes.")
-        return net_of(draft.derive(self.name or "predict", ops, names))
+        return net_of(builder.derive(self.name or "predict", ops, names))
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """Internal: a block that leaves the model and its registry as they were if it fails."""
+        return self.net.builder.transaction(self.param_init_net.builder.requested, self.layer_sites)
+
+    def frozen_parameters(self) -> set[str]:
+        """Internal: the canonical names of what `freeze` keeps as it is."""
+        return self.net.builder.frozen_parameters()
+
+    def adopt(self, parameter: Parameter, *, frozen: bool = False) -> None:
+        """Internal: declare a parameter that comes from elsewhere, as one that this model made."""
+        self.registry.declare(parameter)
+        self.param_init_net.builder.requested[parameter.name] = None
+        self.net.builder.requested.update(dict.fromkeys(parameter.names))
+        if frozen:
+            self.net.builder.frozen |= {parameter.name}
+
+    def adopt_graph(self, graph: Graph, inputs: Mapping[str, TensorType]) -> None:
+        """Internal: take the operators, outputs and settings of a net from elsewhere, unchecked."""
+        for name, kind in inputs.items():
+            self.net.builder.declare_input(name, kind)
+        self.net.builder.header = replace(graph, ops=(), inputs=())
+        self.net.builder.extend(graph.ops)
 
     def __str__(self) -> str:
         return table.as_text(self.name, self._declarations())
@@ -273,12 +321,8 @@ class ModelHelper:
         return f"<ModelHelper {self.name!r}: {table.totals(self._declarations())}>"
 
 
-def transaction(model: ModelHelper) -> Transaction:
-    """A `with` block that leaves a model and its registry as they were if it fails."""
-    return Transaction(model.net.draft, model.param_init_net.draft.requested, model.layer_sites)
-
-
-def adopt_gradients(model: ModelHelper, found: Mapping[str, Gradient]) -> None:
-    """Make these the gradients that `ParameterInfo.grad` reports."""
-    model.gradients = found
-    model.registry.differentiated.update(filter(model.net.draft.holds_parameter, found))
+def _names(selection: Selection, action: str) -> list[str]:
+    names = as_names(selection)
+    if not names:
+        raise ParamregError(f"The selection to {action} is empty.")
+    return names

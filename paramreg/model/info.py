@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from paramreg.arrays import FLOAT32, as_dtype
 from paramreg.errors import ParamregError
 from paramreg.graph import DType, GradientSlice, Shape
-from paramreg.graph.types import FLOAT32, as_dtype
+from paramreg.init.base import init_ops
 from paramreg.model.blob import BlobReference
-from paramreg.model.init_net import CloneDraft
+from paramreg.model.builder import NetBuilder
 from paramreg.model.net import Net, net_of
-from paramreg.params import Parameter, ParameterType
+from paramreg.registry import Parameter, ParameterType
 
 if TYPE_CHECKING:
     from paramreg.model.helper import ModelHelper
@@ -49,7 +50,7 @@ class ParameterInfo:
     @property
     def param_id(self) -> int:
         """Its number in the registry, in order of creation."""
-        return self._model.registry.id_of(self._name)
+        return self._model.registry.numbers[self.name]
 
     @property
     def name(self) -> str:
@@ -110,15 +111,17 @@ class ParameterInfo:
         own, so running the net leaves the live parameter alone.
         """
         parameter, registry = self._declaration, self._model.registry
-        name = f"param_{registry.id_of(parameter.name)}_{parameter.name}_init"
-        draft = CloneDraft(name, parameter, registry.seed)
-        if not draft.added.count:
+        name = f"param_{self.param_id}_{parameter.name}_init"
+        blob, stream = f"{name}/{parameter.name}", parameter.stream_name or parameter.name
+        ops = init_ops(parameter._replace(name=blob, stream_name=stream), registry.seed)
+        if not ops:
             raise ParamregError(
                 f"{parameter.name!r} is External: its value comes from outside, so it has no "
                 "init net to clone."
             )
-        net = net_of(draft)
-        return net, BlobReference(draft.header.outputs[0], net)
+        net = net_of(NetBuilder(name, None, (blob,)))
+        net.builder.extend(ops)
+        return net, BlobReference(blob, net)
 
     def __repr__(self) -> str:
         parameter = self._declaration

@@ -1,20 +1,24 @@
 """The `Manifest` message, in which the registry travels with a net."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from paramreg.errors import FormatError
+from paramreg.arrays import as_dtype, as_shape
+from paramreg.errors import FormatError, ShapeError
 from paramreg.graph import Graph, Op, TensorType
-from paramreg.graph.types import as_dtype, as_shape
-from paramreg.params import Parameter, Registry
+from paramreg.passes import derived
 from paramreg.proto import schema
+from paramreg.registry import Parameter, Registry
+from paramreg.registry.derived import Reparameterization, View
 
 #: The argument of a `NetDef` that holds the manifest.
 ARGUMENT = "paramreg"
-VERSION = 1
+#: A net without views and reparameterizations is written as version 1.
+VERSION = 2
 
 
 def describe(
@@ -26,7 +30,7 @@ def describe(
 ) -> bytes:
     """The serialized manifest of a net that uses these registered `blobs`."""
     frozen = set(map(registry.canonical, frozen))
-    message = schema.Manifest(version=VERSION)
+    message = schema.Manifest(version=1)
     for p in blobs:
         entry = message.parameters.add(
             name=p.name,
@@ -39,11 +43,17 @@ def describe(
             frozen=p.name in frozen or None,
         )
         _write_type(entry.type, p.type)
+        if p.views:
+            entry.views = json.dumps({alias: view.to_data() for alias, view in p.views.items()})
+        if p.reparameterization:
+            entry.reparameterization = json.dumps(p.reparameterization.to_data())
+        if p.views or p.reparameterization:
+            message.version = VERSION
     for name, declared in inputs.items():
         _write_type(message.inputs.add(name=name).type, declared)
     for index, op in enumerate(ops):
         for position, asked in enumerate(op.via):
-            if asked != op.inputs[position]:
+            if asked != op.inputs[position].removesuffix(derived.MARK):
                 message.alias_uses.add(op=index, input=position, alias=asked)
     return bytes(message.SerializeToString())
 
@@ -91,6 +101,20 @@ def read(graph: Graph) -> Any:
 def types(message: Any) -> dict[str, TensorType]:
     """The declared type of each parameter and input."""
     return {entry.name: _read_type(entry.type) for entry in (*message.parameters, *message.inputs)}
+
+
+def with_derived_ties(parameter: Parameter, entry: Any) -> Parameter:
+    """A parameter with the views and the reparameterization that its entry gives it."""
+    try:
+        steps = json.loads(entry.views or "{}")
+        views = {alias: View.from_data(parameter.name, steps[alias]) for alias in steps}
+        for alias, view in views.items():
+            parameter.aliases.index(alias), view.shape_of(parameter.shape)
+        data = json.loads(entry.reparameterization or "null")
+        how = data and Reparameterization.from_data(data)
+    except (ValueError, TypeError, RecursionError, ShapeError):
+        raise FormatError(f"Its table of parameters is damaged at {parameter.name!r}.") from None
+    return parameter._replace(views=views, reparameterization=how or None)
 
 
 def _read_type(message: Any) -> TensorType:

@@ -5,25 +5,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from paramreg.errors import ParamregError, ShapeError, call_site, did_you_mean
-from paramreg.graph import UNKNOWN, DType, Graph, Op, TensorType
+import numpy as np
+
+from paramreg.arrays import FLOAT32, as_dtype, as_shape, convert
+from paramreg.errors import ParamregError, ShapeError, call_site, did_you_mean, warn
+from paramreg.graph import UNKNOWN, DType, Graph, Op, TensorType, Versions
 from paramreg.graph.collector import collector_paused
-from paramreg.graph.nodes import op_of
-from paramreg.graph.types import FLOAT32, as_dtype, as_shape, convert, shared_type
 from paramreg.graph.versions import read_from_outside
 from paramreg.model import manifest
-from paramreg.model.blob import BlobReference, as_names, full_name, name_in, reference
-from paramreg.model.calls import Outcome, checked_call, outcomes, remember
-from paramreg.model.draft import Draft
-from paramreg.ops import OPERATORS, lookup
+from paramreg.model.blob import BlobReference, as_names, full_name, name_in
+from paramreg.model.builder import NetBuilder
+from paramreg.ops import OPERATORS, Operator, lookup
+from paramreg.ops.base import check_argument_names
 from paramreg.ops.fills.given import given_ops
 from paramreg.passes import partial
-from paramreg.passes.shapes import args_key
 from paramreg.proto import schema
-from paramreg.proto.convert import graph_from_proto
+from paramreg.proto.convert import graph_from_proto, graph_to_proto
 
 Blobs = str | Iterable[str]
-_LISTS = (list, tuple)
 
 
 class Net:
@@ -36,21 +35,54 @@ class Net:
     def __init__(self, name: str = "net") -> None:
         if not isinstance(name, str):
             raise ParamregError(f"A name is a string, not {name!r}.")
-        #: Internal: what the library's other parts work on.
-        self.draft = Draft(name, None)
+        #: Internal: what the net holds while it is built.
+        self.builder = NetBuilder(name, None)
 
     @property
     def name(self) -> str:
         """The net's name."""
-        return self.draft.header.name
+        return self.builder.header.name
 
     @property
     def ops(self) -> tuple[Op, ...]:
         """The operators in order, each with its `type`, `inputs`, `outputs` and `args`."""
-        return self.draft.graph().ops
+        return self.builder.graph().ops
+
+    @property
+    def input_types(self) -> Mapping[str, TensorType]:
+        """Internal: the blobs that are fed."""
+        return self.builder.input_types
+
+    def stored_types(self) -> dict[str, TensorType]:
+        """Internal: the registered blobs that it uses, by their canonical names."""
+        return self.builder.stored_types()
+
+    def computed_types(self) -> Mapping[str, TensorType]:
+        """Internal: the inputs, and each activation as it is at the end."""
+        return self.builder.types
+
+    def type_of(self, blob: str) -> TensorType:
+        """Internal: the shape and dtype of any blob that it knows."""
+        return self.builder.type_of(blob)
+
+    def graph(self) -> Graph:
+        """Internal: the net as it runs, with views and reparameterizations spelled out."""
+        return self.builder.graph()
+
+    def versions(self) -> Versions:
+        """Internal: which write each read of `graph()` sees."""
+        return self.builder.versions()
+
+    def unused_name(self, base: str) -> str:
+        """Internal: `base`, numbered if the net or its registry already has such a blob."""
+        return self.builder.unused_name(base)
+
+    def op_count(self) -> int:
+        """Internal: how many operators were added."""
+        return len(self.builder.ops)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"draft": self.draft}
+        return {"builder": self.builder}
 
     def __repr__(self) -> str:
         return f"<Net {self.name!r} of {len(self.ops)} operators>"
@@ -87,72 +119,52 @@ class Net:
             )
         if args:
             inputs, outputs = args.pop("inputs", inputs), args.pop("outputs", outputs)
-        draft = self.draft
-        types = draft.types
-        asked, given = [], []
-        for blob in inputs if isinstance(inputs, _LISTS) else (inputs,):
-            is_own = type(blob) is BlobReference and blob.net is self
-            asked.append(name := blob.asked if is_own else name_in(self, blob))
-            given.append(types.get(name))
-        key: object = (OPERATORS.get(kind), args_key(args) if args else (), *given)
-        try:
-            earlier = outcomes.get(key) if outputs is None else None
-        except TypeError:  # An argument is a list or an array.
-            earlier = key = None
-
-        if earlier is None:
-            op, count = self._checked(kind, asked, outputs, args)
-            written: Sequence[str] = op.outputs
-            is_local = asked and None not in given and not any(map(types.get, written))
-            draft.append(op)
-            if key and outputs is None and is_local:
-                results = tuple(map(types.__getitem__, written))
-                remember(outcomes, key, Outcome(op.args, results, count))
-        else:  # A loop's calls differ only in their names, so they need no more checks.
-            shared, results, count = earlier
-            written = ()
-            for result in results:
-                types[name := draft.fresh(kind, len(written))] = result
-                written += (name,)
-            draft.added.add(kind, asked, written, shared, call_site())
-        if count == 1:
-            return reference(written[0], self)
-        return tuple([reference(name, self) for name in written[:count]])
-
-    def _checked(
-        self, kind: str, asked: list[str], outputs: Blobs | int | None, args: Mapping[str, Any]
-    ) -> tuple[Op, int]:
-        """The operator of a call, on canonical names, and how many outputs the caller gets."""
-        draft = self.draft
-        types = draft.types
-        sources = [name if name in types else draft.outside(name) for name in asked]
+        builder = self.builder
+        types = builder.types
+        asked = tuple([name_in(self, blob) for blob in _listed(inputs)])
+        sources = tuple([name if name in types else builder.outside(name) for name in asked])
+        targets: list[Any]
         if outputs is None or isinstance(outputs, int):
-            operator = checked_call(kind, args, len(asked), outputs or 0)
-            targets: list[Any] = [None] * operator.n_outputs
+            operator = _checked(kind, args, len(asked), outputs or 0)
+            targets = [None] * operator.n_outputs
         else:
-            names = map(full_name, outputs if isinstance(outputs, _LISTS) else (outputs,))
-            targets = [name if name in types else draft.canonical(name) for name in names]
-            operator = checked_call(kind, args, len(asked), len(targets))
+            names = map(full_name, _listed(outputs))
+            targets = [name if name in types else builder.meaning(name) for name in names]
+            operator = _checked(kind, args, len(asked), len(targets))
+            if isinstance(inputs, str) and isinstance(outputs, BlobReference):
+                self._warn_of_lost_list(operator, sources[0], targets[0])
 
         listed = targets if operator.is_complete else operator.complete_outputs(sources, targets)
-        written = [name or draft.fresh(kind, position) for position, name in enumerate(listed)]
-        via = () if sources == asked else tuple(asked)
-        reads, writes, site = tuple(sources), tuple(written), call_site()
-        op = op_of((kind, reads, writes, operator.args, site, False, None, b"", via))
-        return op, len(targets)
+        written = tuple([name or builder.fresh(kind, place) for place, name in enumerate(listed)])
+        via = () if sources == asked else asked
+        builder.append(Op(kind, sources, written, operator.args, call_site(), via=via))
+        if len(targets) == 1:
+            return BlobReference(written[0], self)
+        return tuple([BlobReference(name, self) for name in written[: len(targets)]])
+
+    def _warn_of_lost_list(self, operator: Operator, source: str, target: str) -> None:
+        slots = operator.signature()[0]
+        exists = target in self.builder.types or self.builder.holds_parameter(target)
+        if exists and source != target and slots and slots[0].mark in ("+", "*"):
+            kind = type(operator).__name__
+            warn(
+                f"{kind}({source}, {target}) has one input, and overwrites {target!r} with the "
+                f"result. For two inputs, write {kind}([{source}, {target}]); to overwrite, "
+                f"{kind}([{source}], [{target}])."
+            )
 
     def input(self, name: str, shape: Any, dtype: Any = "float32") -> BlobReference:
         """Declare a blob that is fed. `None` is a free dimension, or in place of `shape` any."""
-        name, draft = full_name(name), self.draft
+        name, builder = full_name(name), self.builder
         dims = None if shape is None else as_shape(shape, free=True)
-        declared = shared_type(dims, None if dtype is None else as_dtype(dtype))
-        earlier = draft.input_types.get(name)
+        declared = TensorType(dims, None if dtype is None else as_dtype(dtype))
+        earlier = builder.input_types.get(name)
         if earlier != declared:
-            if draft.unused_name(name) != name:
+            if builder.unused_name(name) != name:
                 what = f"an input, {earlier}" if earlier else "a blob"
                 raise ShapeError(f"Cannot declare the input {name!r}: it already is {what}.")
-            draft.declare_input(name, declared)
-        return reference(name, self)
+            builder.declare_input(name, declared)
+        return BlobReference(name, self)
 
     def constant(self, value: Any, dtype: DType | str | None = None) -> BlobReference:
         """A blob that holds `value`. Python numbers become float32 unless `dtype` is given."""
@@ -160,9 +172,9 @@ class Net:
             dtype = FLOAT32
         wanted = TensorType(None, None if dtype is None else as_dtype(dtype))
         array = convert(value, wanted, "a constant").copy()
-        name, site = self.draft.fresh("Constant", 0), call_site()
-        for op in given_ops(name, array, self.draft.fresh("Constant", 1)):
-            self.draft.append(op._replace(site=site))
+        name, site = self.builder.fresh("Constant", 0), call_site()
+        for op in given_ops(name, array, self.builder.fresh("Constant", 1)):
+            self.builder.append(op._replace(site=site))
         return BlobReference(name, self)
 
     def clone_partial(
@@ -173,33 +185,35 @@ class Net:
         `inputs` lists blobs, or maps them to the names that replace them. The clone's own blobs
         are prefixed with `name`, so running it changes nothing of this net.
         """
-        draft, versions = self.draft, self.draft.versions()
+        builder, versions = self.builder, self.builder.versions(lowered=False)
         given = as_names(inputs)
         targets = as_names(inputs.values()) if isinstance(inputs, Mapping) else given
         sources, wanted = (
-            [blob if blob in versions.final else draft.canonical(blob) for blob in names]
+            [blob if blob in versions.final else builder.meaning(blob) for blob in names]
             for names in (given, as_names(outputs))
         )
         ops, results = partial.clone_partial(
-            versions, name, dict(zip(sources, targets)), wanted, draft.registry or ()
+            versions, name, dict(zip(sources, targets)), wanted, builder.registry or ()
         )
-        clone = Net(name)
-        part, stands_for = clone.draft, dict(zip(targets, sources))
-        part.header = Graph(name, outputs=tuple(results), seed=draft.header.seed)
-        for blob in read_from_outside(ops, results):
-            if draft.holds_parameter(blob):
+        outside = read_from_outside(ops, results)
+        part = NetBuilder(
+            name, builder.registry if any(map(builder.holds_parameter, outside)) else None
+        )
+        clone, stands_for = net_of(part), dict(zip(targets, sources))
+        part.header = Graph(name, outputs=tuple(results), seed=builder.header.seed)
+        for blob in outside:
+            if builder.holds_parameter(blob):
                 part.requested[blob] = None
             else:
                 source = stands_for.get(blob, blob)
-                part.declare_input(blob, draft.input_types.get(source) or draft.type_of(source))
-        part.registry = draft.registry if part.requested else None
+                part.declare_input(blob, builder.input_types.get(source) or builder.type_of(source))
         part.extend(ops)
         return clone, [BlobReference(result, clone) for result in results]
 
     def to_proto(self) -> Any:
         """The net as a Caffe2 `NetDef`. Its parameters' tags and ties travel in an argument."""
         with collector_paused():
-            return self.draft.to_proto()
+            return graph_to_proto(manifest.attached(*self.builder.exported()))
 
     @staticmethod
     def from_proto(proto: Any) -> "Net":
@@ -211,15 +225,39 @@ class Net:
         described = manifest.read(graph)
         known = {} if described is None else manifest.types(described)
         net = Net(graph.name)
-        net.draft.header = replace(graph, ops=())
+        net.builder.header = replace(graph, ops=())
         for name in (*graph.inputs, *read_from_outside(graph.ops)):
-            net.draft.declare_input(name, known.get(name, UNKNOWN))
-        net.draft.extend(graph.ops)
+            net.builder.declare_input(name, known.get(name, UNKNOWN))
+        net.builder.extend(graph.ops)
         return net
 
 
-def net_of(draft: Draft) -> Net:
-    """The net around a draft."""
+def _listed(blobs: Any) -> Sequence[Any]:
+    return blobs if isinstance(blobs, list | tuple) else (blobs,)
+
+
+def _checked(kind: str, args: Mapping[str, Any], n_inputs: int, n_outputs: int) -> Operator:
+    """The operator with these arguments, copied so that the caller cannot change them later."""
+    definition = lookup(kind)
+    args = {name: _frozen(value) for name, value in args.items() if value is not None}
+    check_argument_names(definition, args)
+    try:
+        operator = definition(args, n_inputs, n_outputs or 1)
+        if not n_outputs and (usual := operator.default_outputs()) != 1:
+            operator = definition(args, n_inputs, usual)
+    except ParamregError as error:
+        raise type(error)(f"{kind}: {str(error).rstrip('.')}.") from None
+    return operator
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return tuple(value) if isinstance(value, list) else value
+
+
+def net_of(builder: NetBuilder) -> Net:
+    """The net around a builder."""
     net = Net.__new__(Net)
-    net.draft = draft
+    net.builder = builder
     return net

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from paramreg.arrays import CAFFE2_CODES, as_dtype
 from paramreg.graph import Graph
-from paramreg.graph.types import CAFFE2_CODES, as_dtype
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32, FLOAT64, INT64, is_float
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32, FLOAT64, INT64, is_float
 from paramreg.mpi import owned_rows, world
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.shapes import Tensor, require, require_integer

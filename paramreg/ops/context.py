@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import require_memory
 from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Op
 from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, stream_key
-from paramreg.graph.types import require_memory
 
 _max_memory: ContextVar[float | None] = ContextVar("max_memory", default=None)
 

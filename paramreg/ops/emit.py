@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from paramreg.arrays import FLOAT32, is_float
 from paramreg.errors import Site
 from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType
 from paramreg.graph.nodes import NO_ARGS
-from paramreg.graph.types import FLOAT32, is_float
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.base import lookup
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from paramreg.arrays import count, is_float
 from paramreg.errors import ShapeError
 from paramreg.graph import Dim, DType, Shape
-from paramreg.graph.types import count, is_float
 
 __all__ = [
     "Tensor",

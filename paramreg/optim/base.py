@@ -1,28 +1,27 @@
 """From a model and a loss to a training net."""
 
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from paramreg.errors import ParamregError, call_site, did_you_mean, expect, listing
+from paramreg.arrays import FLOAT16
+from paramreg.errors import ParamregError, call_site, did_you_mean, expect, listing, warn
 from paramreg.graph import GradientSlice, fresh_name
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.streams import stream_key
-from paramreg.graph.types import FLOAT16
 from paramreg.graph.versions import written_by
 from paramreg.init import External, Half
+from paramreg.init.base import Recorded, init_ops
 from paramreg.model import ModelHelper, Net, gradients
-from paramreg.model.helper import adopt_gradients, transaction
 from paramreg.model.net import Blobs, net_of
+from paramreg.model.usage import OptimizerUse
 from paramreg.ops.emit import Gradient
-from paramreg.optim.forward import for_training
 from paramreg.optim.schedules import Schedule
-from paramreg.optim.selection import Settings, select
+from paramreg.optim.selection import Settings, select, stepped
+from paramreg.optim.training_net import TrainingNetBuilder, for_training
 from paramreg.optim.updates import Updates, values_of, with_values, working_dtype
-from paramreg.params import Parameter
-from paramreg.params.initializer import Recorded
-from paramreg.params.registry import Change, OptimizerUse
+from paramreg.registry import Parameter
 
 
 @dataclass
@@ -113,44 +112,36 @@ class Optimizer:
         `params` selects parameters, or lists groups with their own settings:
         `[{"params": biases, "weight_decay": 0}, {}]`, where the last one holds all others.
         `clip_norm` limits the joint norm of the gradients. With `accumulate=n`, every n-th run
-        steps by the mean gradient of the last n. Each call has its own state.
+        steps by the mean gradient of the last n. Each call has its own state. The net follows
+        later calls of `tie`, `untie`, `resize`, `reparameterize` and `merge`.
         """
         expect(model, ModelHelper, "minimize takes the model first, then its loss")
         if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):
             raise ParamregError(f"clip_norm must be a positive number, not {clip_norm!r}.")
         if not isinstance(accumulate, Integral) or accumulate < 1:
             raise ParamregError(f"accumulate must be a positive integer, not {accumulate!r}.")
-        registry = model.registry
-        with collector_paused(), transaction(model):
+        with collector_paused(), model.transaction():
             selected = select(model, params, self._settings_with)
             losses = gradients.seeds(model.net, loss)
-            forward = for_training(model.net.draft, [name for name, _ in losses], selected)
-            result = gradients.differentiate(model.net, registry, forward, losses, selected)
-            if not result.gradients:
-                raise ParamregError(f"The loss does not depend on {listing(selected)}.")
+            call = _Minimization(self, model, losses, selected, clip_norm, accumulate)
+            commit = call()
+            if not call.is_ready:
+                raise ParamregError(
+                    f"The loss does not depend on {listing(stepped(model.net, selected))}."
+                )
+            commit()
+        model.gradients = call.gradients
+        self._is_in_use = True
+        return call.net
 
-            ops = [*result.forward, *result.backward]
-            stem = fresh_name(self.label, registry.optimizers)
-            emit = self.emitter(model, stem, set(written_by(ops)))
-            emit.site = call_site()
-            found = {
-                name: _widened(emit, registry[name], g) for name, g in result.gradients.items()
-            }
-            found = self.synchronize(emit, model, found)
-            if accumulate > 1:
-                found = emit.accumulate(found, accumulate)
-            if clip_norm is not None:
-                found = emit.clip(found, clip_norm)
-            for name, gradient in found.items():
-                self._update(emit, _with_master(model, name), gradient, selected[name])
-
-            net = net_of(model.net.draft.derive(f"{model.name}_train", [*ops, *emit.ops]))
-            words = [self.label, model.name, *(name for name, _ in losses)]
-            purpose = f"{' '.join(words)} {stream_key(*sorted(found)):x}"
-            registry.optimizers[emit.stem] = OptimizerUse(purpose, frozenset(found))
-            model.param_init_net.draft.requested.update(dict.fromkeys(emit.declared))
-            adopt_gradients(model, gradients.Gradients(net, result.gradients))
-        return net
+    def __setattr__(self, name: str, value: Any) -> None:
+        settings = vars(self).get("defaults", {})
+        if "_is_in_use" in vars(self) and name in settings and value != settings[name]:
+            also = " For a rate that changes, give a schedule or an input of the model." * (
+                name == "lr"
+            )
+            warn(f"Setting {name} has no effect: the training net holds {settings[name]!r}.{also}")
+        super().__setattr__(name, value)
 
     def emitter(self, model: ModelHelper, name: str, taken: Container[str]) -> Updates:
         """Internal: what the updates are emitted on."""
@@ -203,11 +194,80 @@ def _with_master(model: ModelHelper, name: str) -> Parameter:
     """A parameter, given a master now if it is float16 and has none: small steps would vanish."""
     registry, parameter = model.registry, model.registry[name]
     if parameter.dtype == FLOAT16 and parameter.master is None:
-        ops = parameter.init_ops(registry.seed)
+        ops = init_ops(parameter, registry.seed)
         initializer = Half(Recorded(ops, name) if ops else External())
         original = parameter.original or (parameter.initializer if ops else None)
-        master = model.net.draft.unused_name(f"{name}_fp32")
+        master = model.net.unused_name(f"{name}_fp32")
         parameter = parameter._replace(initializer=initializer, original=original, master=master)
         registry.declare(parameter)
-        registry.changes.append(Change(master, name))
     return parameter
+
+
+class _Minimization:
+    """One call of `minimize`. Calling it makes the net's operators for the present parameters."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: ModelHelper,
+        losses: list[tuple[str, str | None]],
+        selected: Mapping[str, Settings],
+        clip_norm: float | None,
+        accumulate: int,
+    ) -> None:
+        self.optimizer, self.model, self.losses, self.site = optimizer, model, losses, call_site()
+        self.clip_norm, self.accumulate, builder = clip_norm, accumulate, model.net.builder
+        #: The model's net as it is at this call.
+        self.forward = net_of(builder.copy())
+        #: By every name, since an alias may become a parameter.
+        self.selected = {own: s for n, s in selected.items() for own in model.registry[n].names}
+        self.builder = TrainingNetBuilder(f"{model.name}_train", builder)
+        self.builder.header = replace(builder.header, name=f"{model.name}_train", outputs=())
+        self.net = net_of(self.builder)
+        self.label = fresh_name(optimizer.label, builder.usage.optimizers)
+        self.gradients: Mapping[str, Any] = {}
+        #: Whether the latest call found a parameter to step.
+        self.is_ready = False
+
+    def __call__(self) -> Callable[[], None]:
+        """Declares the state. Nothing else changes until what it returns is called."""
+        optimizer, model, registry = self.optimizer, self.model, self.model.registry
+        settings, losses = stepped(self.forward, self.selected), [name for name, _ in self.losses]
+        forward = for_training(self.forward.builder, losses, settings)
+        result = gradients.differentiate(self.forward, registry, forward, self.losses, settings)
+        ops = [*result.forward, *result.backward]
+        emit = optimizer.emitter(model, self.label, set(written_by(ops)))
+        emit.site = self.site
+        found: Mapping[str, Gradient] = {
+            name: _widened(emit, registry[name], grad) for name, grad in result.gradients.items()
+        }
+        if found:
+            found = optimizer.synchronize(emit, model, found)
+            if self.accumulate > 1:
+                found = emit.accumulate(found, self.accumulate)
+            if self.clip_norm is not None:
+                found = emit.clip(found, self.clip_norm)
+        for name, gradient in found.items():
+            optimizer._update(emit, _with_master(model, name), gradient, settings[name])
+        words = [optimizer.label, model.name, *losses, f"{stream_key(*sorted(found)):x}"]
+        earlier, self.is_ready = self.gradients, bool(found)
+
+        def commit() -> None:
+            usage, use = self.builder.usage, OptimizerUse(" ".join(words), frozenset(found))
+            self.builder.refill(
+                self.forward.builder,
+                [op._replace(reads_stored=True) for op in (*ops, *emit.ops)]
+                if self.forward.builder.is_derived()
+                else [*ops, *emit.ops],
+            )
+            self.builder.is_idle, self.builder.rebuild = not found, self
+            usage.optimizers = {**usage.optimizers, self.label: use}
+            model.param_init_net.builder.requested.update(dict.fromkeys(emit.declared))
+            for parameter in registry.values():
+                if own := next(filter(None, map(self.selected.get, parameter.names)), None):
+                    self.selected.update(dict.fromkeys(parameter.names, own))
+            self.gradients = gradients.Gradients(self.net, result.gradients)
+            if model.gradients is earlier:
+                model.gradients = self.gradients
+
+        return commit

@@ -1,7 +1,7 @@
 """The update rules. Their settings are named and defaulted as in `torch.optim`."""
 
+from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError
-from paramreg.graph.types import FLOAT32
 from paramreg.optim.base import Optimizer, Step
 from paramreg.optim.schedules import Schedule
 from paramreg.optim.selection import Settings

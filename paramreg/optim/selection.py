@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paramreg.errors import ParamregError, SharingError
-from paramreg.model import ModelHelper
+from paramreg.model import ModelHelper, Net
 from paramreg.model.blob import as_names
 from paramreg.model.gradients import trainable
+from paramreg.registry import Role
 
 Settings = Mapping[str, Any]
 
@@ -14,7 +15,7 @@ Settings = Mapping[str, Any]
 def select(
     model: ModelHelper, params: Any, settings_with: Callable[[Settings], Settings]
 ) -> dict[str, Settings]:
-    """The settings of each selected parameter that is neither COMPUTED nor frozen.
+    """The settings of each selected parameter. Frozen ones are left out.
 
     `params` is None for all, a selection, or groups as in `torch.optim`: mappings of settings with
     a selection under "params". A group without one holds the parameters that no other does.
@@ -29,11 +30,15 @@ def select(
     if sum("params" not in group for group in listed) > 1:
         raise ParamregError("Only one group may leave out 'params'.")
     chosen: dict[str, tuple[str, Settings]] = {}
-    allowed = trainable(model.net, model.registry)
+    frozen, used = model.net.builder.frozen_parameters(), model.net.stored_types()
+    allowed = [n for n in used if model.registry[n].role is Role.PARAMETER and n not in frozen]
     for group in sorted(listed, key=lambda group: "params" not in group):
         settings = settings_with({key: value for key, value in group.items() if key != "params"})
         if "params" not in group:
-            chosen.update((name, (name, settings)) for name in allowed if name not in chosen)
+            others = [
+                n for n in allowed if n not in chosen and model.registry[n].owner not in chosen
+            ]
+            chosen.update((name, (name, settings)) for name in others)
             continue
         names = as_names(group["params"])
         if not names:
@@ -53,12 +58,27 @@ def select(
                     f"{who}{also} is in two groups with different settings: "
                     f"{key}={earlier[key]!r} and {key}={settings[key]!r}."
                 )
-    for name in chosen.keys() - model.net.draft.persistent():
+    for name in chosen.keys() - used.keys():
         raise ParamregError(f"{model.name!r} does not use the parameter {name!r}.")
     selected = {name: chosen[name][1] for name in allowed if name in chosen}
-    if not selected:
+    if not stepped(model.net, selected):
         raise ParamregError(
             "The selection of parameters to optimize is empty, or all of them are frozen or "
             "COMPUTED."
         )
     return selected
+
+
+def stepped(net: Net, selected: Mapping[str, Settings]) -> dict[str, Settings]:
+    """The settings of the trainable parameters that were `selected` under any of their names.
+
+    What a reparameterization added goes with its weight, unless it was selected itself.
+    """
+    registry, found = net.builder.registry, {}
+    assert registry is not None
+    for name in trainable(net, registry):
+        parameter = registry.blobs[name]
+        names = (*parameter.names, *(registry[parameter.owner].names if parameter.owner else ()))
+        if known := next((own for own in names if own in selected), None):
+            found[name] = selected[known]
+    return found

@@ -4,13 +4,14 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from paramreg import init
+from paramreg.arrays import FLOAT16, FLOAT32, FLOAT64, INT64
 from paramreg.graph import DType, GradientSlice, Shape
-from paramreg.graph.types import FLOAT16, FLOAT32, FLOAT64, INT64
+from paramreg.init.base import init_ops
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.emit import Emitter, Gradient
 from paramreg.optim.schedules import Schedule, scalar
-from paramreg.params import Parameter, Registry, Role
 from paramreg.passes import sums
+from paramreg.registry import Parameter, Registry, Role
 
 
 def working_dtype(parameter: Parameter) -> DType:
@@ -55,7 +56,8 @@ class Updates(Emitter):
             state = state._replace(owner=owner.name, shape=owner.shape if shape is None else shape)
             if slot != "step" and state.shape[:1] == owner.shape[:1]:
                 state = state._replace(shard=owner.shard)
-        self.registry.declare(state)
+        if name not in self.registry or self.registry[name].type != state.type:
+            self.registry.declare(state)
         self.declared.append(name)
         return name
 
@@ -124,7 +126,7 @@ class Updates(Emitter):
         for name, kept in totals.items():
             means[name] = self.Copy([kept]) if isinstance(kept, str) else sums.merged(self, kept)
             for blob in [kept] if isinstance(kept, str) else kept:
-                self.ops += self.registry[blob].held().init_ops(0)
+                self.ops += init_ops(self.registry[blob].local(), 0)
         return means
 
     def clip(self, gradients: Mapping[str, Gradient], limit: float) -> dict[str, Gradient]:

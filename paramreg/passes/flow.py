@@ -4,9 +4,9 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from paramreg.arrays import count
 from paramreg.graph import Op, TensorType, Versions
 from paramreg.graph.streams import STREAM_ARGUMENT
-from paramreg.graph.types import count
 from paramreg.ops import OPERATORS, Operator
 from paramreg.ops.control.subnets import has_effects
 from paramreg.passes.shapes import infer_op

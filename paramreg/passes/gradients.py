@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from paramreg.arrays import FLOAT16, FLOAT32, is_float
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType, fresh_name
 from paramreg.graph.collector import collector_paused
-from paramreg.graph.nodes import op_of
-from paramreg.graph.types import FLOAT16, FLOAT32, is_float
 from paramreg.graph.versions import written_by
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.base import in_operator
@@ -223,7 +222,7 @@ class _Pass:
             inputs, outputs = op.inputs, op.outputs
             if not (is_unnamed(outputs) and is_unnamed(inputs)):
                 blobs = tuple(map(get, inputs, inputs)), tuple(map(get, outputs, outputs))
-                renamed[place] = op_of((op.type, *blobs, *op[3:]))
+                renamed[place] = op._replace(inputs=blobs[0], outputs=blobs[1])
         return renamed, named
 
 

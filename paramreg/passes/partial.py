@@ -4,7 +4,6 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from paramreg.errors import UnknownNameError, did_you_mean
 from paramreg.graph import Op, Versions, fresh_name
-from paramreg.graph.nodes import op_of
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.control.captures import CONTROL_FLOW, LISTED, READS, WRITES, subnets
 
@@ -52,9 +51,8 @@ def clone_partial(
     ops = []
     for index in versions.ancestors(wanted, given):
         op, reads = versions.ops[index], tuple(map(read, versions.reads[index]))
-        ops.append(
-            op_of((op.type, reads, tuple(map(written, versions.writes[index])), *op[3:8], ()))
-        )
+        writes = tuple(map(written, versions.writes[index]))
+        ops.append(op._replace(inputs=reads, outputs=writes, via=()))
     return ops, list(map(read, wanted))
 
 

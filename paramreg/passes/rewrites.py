@@ -5,8 +5,8 @@ Each may rely on ranks and dtypes. `Flow.size` tells only what pays.
 
 from collections.abc import Hashable, Iterable, Sequence
 
+from paramreg.arrays import FLOAT32, FLOAT64
 from paramreg.graph import Op
-from paramreg.graph.types import FLOAT32, FLOAT64
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.shapes import args_key
 from paramreg.passes.tapes import record_runs

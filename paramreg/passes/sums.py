@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from paramreg.arrays import INT32, INT64
 from paramreg.graph import GradientSlice
-from paramreg.graph.types import INT32, INT64
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.emit import Backward, Emitter, Gradient
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from paramreg import kernels
-from paramreg.graph.types import FLOAT32
+from paramreg.arrays import FLOAT32
 from paramreg.ops import Operator, bind
 from paramreg.passes.flow import Flow, Node
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from paramreg.arrays import byte_string, raw_bytes
 from paramreg.errors import FormatError, ParamregError
 from paramreg.graph import Array, Graph, Op, RawArgument
 from paramreg.graph.nodes import NO_ARGS
-from paramreg.graph.types import byte_string, raw_bytes
 from paramreg.proto import schema
 
 MAX_NESTING = 32

@@ -1,5 +1,5 @@
 """Values, and the compiled plans that compute with them."""
 
-from paramreg.runtime.workspace import ScopeView, Workspace
+from paramreg.runtime.workspace import Workspace
 
-__all__ = ["ScopeView", "Workspace"]
+__all__ = ["Workspace"]

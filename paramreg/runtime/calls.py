@@ -3,11 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from paramreg.arrays import FLOAT32, FLOAT64, convert, read_only
 from paramreg.errors import ParamregError, UnknownNameError, did_you_mean, listing
 from paramreg.graph import Array, Versions
-from paramreg.graph.types import FLOAT32, FLOAT64, convert, read_only
-from paramreg.model.draft import Draft
-from paramreg.params import Registry
+from paramreg.init.base import init_ops
+from paramreg.model.builder import NetBuilder
+from paramreg.model.usage import Usage
+from paramreg.registry import Registry
+from paramreg.registry.registry import attached
 from paramreg.runtime.plan import Plan, require_known_operators
 
 
@@ -19,7 +22,7 @@ class Call:
 
     def __init__(
         self,
-        draft: Draft,
+        builder: NetBuilder,
         registry: Registry,
         fed: Collection[str],
         fetch: Sequence[str],
@@ -27,38 +30,40 @@ class Call:
         is_loose: bool,
         **options: bool,
     ) -> None:
-        graph, versions = draft.graph(), draft.versions()
-        if (local := registry.job.localize(graph, registry.blobs)) is not graph:
+        graph, versions = builder.graph(), builder.versions()
+        if (local := attached(registry, Usage).group.localize(graph, registry.blobs)) is not graph:
             graph, versions = local, Versions(local.ops)
-        own = set(registry.blobs if draft.registry is None else draft.persistent())
+        own = set(registry.blobs if builder.registry is None else builder.stored_types())
         for name in fed:
-            _check_feed_name(draft, str(name), not is_loose and registry.canonical(name) in own)
+            _check_feed_name(builder, str(name), not is_loose and registry.canonical(name) in own)
         known = versions.final.keys() | fed
         #: The blob behind each name of `fetch`.
-        self.blobs = [name if name in known else registry.canonical(name) for name in fetch]
+        self.blobs = [name if name in known else _stored_name(registry, name) for name in fetch]
         for name in self.blobs:
             if name not in known and name not in registry:
                 hint = did_you_mean(name, [*versions.final, *fed])
-                raise UnknownNameError(f"{draft.title} has no blob {name!r} to fetch.{hint}")
+                raise UnknownNameError(f"{builder.title} has no blob {name!r} to fetch.{hint}")
         keep = [name for name in self.blobs if name in versions.final and name not in own]
         self.keeps_all = is_loose and not versions.external
         if self.keeps_all:
             keep, own = list(versions.final), set()
 
         opaque = [blob for blob in registry.blobs.values() if blob.is_opaque and blob.name in own]
-        require_known_operators([*(op for blob in opaque for op in blob.init_ops(0)), *graph.ops])
+        require_known_operators([*(op for blob in opaque for op in init_ops(blob, 0)), *graph.ops])
         self.plan = Plan(graph, keep, own, versions=versions, **options)
         #: The registered blobs that the run reads.
         self.stored = [name for name in self.plan.inputs if name not in fed]
         missing = [name for name in self.stored if name not in own]
         if missing:
-            raise ParamregError(f"{draft.title} needs a feed for {listing(missing)}.")
+            raise ParamregError(f"{builder.title} needs a feed for {listing(missing)}.")
         written = set(filter(versions.is_written, own))
+        #: Whether a run changes the workspace, its random state included.
+        self.updates = bool(written) or self.keeps_all or self.plan.is_random
         #: The float16 parameters that the net writes without their masters.
         self.bypassed = [
             p for n in written if (p := registry.blobs[n]).master and p.master not in written
         ]
-        self._input_types = draft.input_types
+        self._input_types = builder.input_types
         # numpy's default float is not Caffe2's. Where no dtype is declared, the weights decide.
         dtypes = {blob.dtype for blob in registry.blobs.values()}
         self._narrows = bool(dtypes) and FLOAT64 not in dtypes
@@ -75,13 +80,18 @@ class Call:
         return arrays
 
 
-def _check_feed_name(draft: Draft, name: str, is_parameter: bool) -> None:
+def _stored_name(registry: Registry, name: str) -> str:
+    meant = registry.meaning(name)
+    return meant if isinstance(meant, str) else name
+
+
+def _check_feed_name(builder: NetBuilder, name: str, is_parameter: bool) -> None:
     if is_parameter:
         raise ParamregError(
             f"{name!r} is a parameter, not an input. Set it with ws[{name!r}] = array. If it is "
             "data in someone else's file, name it in load_nets(input_shapes=...)."
         )
-    if name not in draft.input_types:
-        inputs = f" Its inputs are {listing(draft.input_types) or 'none'}."
-        hint = did_you_mean(name, draft.input_types) or inputs
-        raise UnknownNameError(f"{draft.title} has no input {name!r}.{hint}")
+    if name not in builder.input_types:
+        inputs = f" Its inputs are {listing(builder.input_types) or 'none'}."
+        hint = did_you_mean(name, builder.input_types) or inputs
+        raise UnknownNameError(f"{builder.title} has no input {name!r}.{hint}")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import read_only
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.graph.types import read_only
 from paramreg.runtime.allocator import keep_freed_memory
 
 
@@ -40,7 +40,7 @@ class Cell:
         self.is_initial = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cell, (self.read(),)
+        return Cell, (self.read(),), (None, {"is_initial": self.is_initial})
 
     @classmethod
     def deferred(cls, source: Array, dtype: DType) -> "Cell":

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from paramreg.arrays import require_memory
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Graph, Op
-from paramreg.graph.types import require_memory
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.context import Context, Environment
 from paramreg.ops.fills.constant import ElementwiseFill
 from paramreg.ops.fills.random_blocks import BLOCK, follows_caffe2
-from paramreg.params import Parameter
+from paramreg.registry import Parameter
 from paramreg.runtime.cells import Store
 from paramreg.runtime.plan import Plan
 

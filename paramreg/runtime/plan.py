@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramreg import kernels
+from paramreg.arrays import read_only
 from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean
 from paramreg.graph import Graph, Op, TensorType, Versions
 from paramreg.graph.caches import BoundedCache
 from paramreg.graph.interrupts import interrupt_deferred
-from paramreg.graph.types import read_only
 from paramreg.ops import OPERATORS, bind
 from paramreg.ops.base import in_operator
 from paramreg.ops.context import Context, Environment, Halt
@@ -73,7 +73,7 @@ class Plan:
         self._seed, self._plan_memory, self._rewrite = graph.seed, plan_memory, rewrite
         #: The blobs that a run needs from outside.
         self.inputs = tuple(self._flow.inputs)
-        self._is_random = any(node.is_random for node in self._flow.nodes)
+        self.is_random = any(node.is_random for node in self._flow.nodes)
         self._by_sizes = BoundedCache[tuple[Flow, list[_Step]]](_VARIANTS)
         self._by_shapes = BoundedCache[tuple[Flow, list[_Step]]](_CHECKED_SHAPES)
         self._memories: dict[int, dict[str, Any]] = {}
@@ -98,7 +98,7 @@ class Plan:
         token = kernels.is_left_to_blas.set(flow.suits_blas)
         try:
             with execution.exits, np.errstate(all="ignore"), environment.limiting_memory():
-                execution.run(steps, self._is_random)
+                execution.run(steps, self.is_random)
         finally:
             kernels.is_left_to_blas.reset(token)
         results = {name: execution.slots[value] for name, value in flow.results.items()}

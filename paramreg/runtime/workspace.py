@@ -1,22 +1,43 @@
 """The values of one registry, and running nets on them."""
 
+import copy
+import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from paramreg.errors import ParamregError, UnknownNameError, did_you_mean, expect
-from paramreg.graph import UNKNOWN, Array, Graph
-from paramreg.graph.types import FLOAT32, convert
-from paramreg.init import External
+from paramreg.arrays import FLOAT32, UNKNOWN, Array, convert
+from paramreg.errors import ParamregError, UnknownNameError, expect
+from paramreg.graph import Graph
+from paramreg.init import External, Initializer
 from paramreg.model import ModelHelper, Net
-from paramreg.model.blob import as_name, as_names
+from paramreg.model.blob import as_names
 from paramreg.ops.context import Environment
-from paramreg.params import Initializer, Parameter, ParameterTags, Registry
+from paramreg.registry import Parameter, ParameterTags, Registry
+from paramreg.registry.derived import Rows, View
+from paramreg.registry.values import Loaded, Move, ScopeView, Snapshot, as_name
 from paramreg.runtime.calls import Call
-from paramreg.runtime.values import Values
+from paramreg.runtime.cells import Store
+from paramreg.runtime.storage import Storage, row_ids
+
+
+class _Turns:
+    """A reentrant lock for which threads queue, so that a training loop cannot starve a reader."""
+
+    def __init__(self) -> None:
+        self._queue = threading.Lock()
+        self._lock: Any = threading.RLock()
+
+    def __call__(self) -> AbstractContextManager[Any]:
+        if not self._lock._is_owned():
+            with self._queue, self._lock:
+                pass
+        lock: AbstractContextManager[Any] = self._lock
+        return lock
 
 
 class Workspace:
@@ -28,6 +49,9 @@ class Workspace:
     `allow_files` lets operators such as Save open files. `max_memory` is the most bytes that one
     operator may ask for, by default the physical memory. `plan_memory` and `rewrite` turn off the
     memory plan and the rewrites for speed, to compare with.
+
+    Threads may share a workspace. Runs that update it take turns, a reader gets the state between
+    two of those, and runs that update nothing go side by side.
     """
 
     def __init__(
@@ -43,38 +67,44 @@ class Workspace:
         expect(max_memory, int | float | None, "max_memory is a number of bytes")
         registry = source.registry if isinstance(source, ModelHelper) else source
         environment = Environment(allow_files=allow_files, max_memory=max_memory)
-        #: Internal: what the library's other parts work on.
-        self.held = Values(Registry() if registry is None else registry, environment)
+        self._turn = _Turns()
+        self._storage = Storage(Registry() if registry is None else registry, environment)
         self._is_loose = registry is None
         self._options = {"plan_memory": plan_memory, "rewrite": rewrite}
         self._calls: weakref.WeakKeyDictionary[Graph, dict[Any, Call]] = weakref.WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_calls": None}
+        with self._turn():
+            cells, storage = self._storage.cells(), copy.copy(self._storage)
+            storage.store, storage.pending = copy.copy(storage.store), copy.copy(storage.pending)
+            storage.store.cells = {name: copy.copy(cell) for name, cell in cells.items()}
+        return {**vars(self), "_calls": None, "_turn": None, "_storage": storage}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _calls=weakref.WeakKeyDictionary())
+        vars(self).update(state, _calls=weakref.WeakKeyDictionary(), _turn=_Turns())
 
     @property
     def registry(self) -> Registry:
         """The registry whose values these are."""
-        return self.held.registry
+        return self._storage.registry
 
     @property
     def torn(self) -> bool:
         """Whether a run was interrupted amid its updates. Loading a checkpoint mends that."""
-        return self.held.store.torn
+        with self._turn():
+            return self._storage.store.torn
 
     @property
     def nbytes(self) -> int:
         """The size of the values that are materialized."""
-        return sum(cell.nbytes for cell in self.held.cells().values())
+        with self._turn():
+            return sum(cell.nbytes for cell in self._storage.cells().values())
 
     def __repr__(self) -> str:
         return f"<Workspace of {len(self)} parameters{', torn' * self.torn}>"
 
     def __contains__(self, name: object) -> bool:
-        return getattr(name, "name", name) in self.registry
+        return name in self.registry
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.registry)
@@ -86,30 +116,48 @@ class Workspace:
         return True
 
     def keys(self) -> list[str]:
-        """The canonical names of the parameters, so that `dict(ws)` is a snapshot of all."""
+        """The canonical names of the parameters, so that `dict(ws)` holds them all."""
         return list(self)
 
     def items(self) -> Iterator[tuple[str, Array]]:
-        """Each parameter's canonical name with a snapshot of it."""
-        return ((name, self[name]) for name in self)
+        """Each parameter's canonical name with a snapshot of it, all from between two steps."""
+        with self._turn():
+            return iter([(name, self[name]) for name in self])
 
     def __getitem__(self, name: str) -> Array:
-        """A read-only snapshot of a parameter, a master or a piece of state."""
-        self.held.store.require_whole()
-        value: Array = self.held.cell(self._declared(name)).read()
+        """A read-only snapshot of a parameter, a view, a master or a piece of state."""
+        with self._turn():
+            self._storage.store.require_whole()
+            parameter = self._declared(name)
+            value: Array = self._storage.cell(parameter).read()
+        if view := parameter.views.get(as_name(name)):
+            value = view.of(value)
         return value.view() if isinstance(value, np.ndarray) else value
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Copy a value in, checked against the declaration."""
         name = as_name(name)
-        if self._is_loose and name not in self.registry:
-            array, tags = convert(value, UNKNOWN, name), frozenset({ParameterTags.COMPUTED})
-            self.registry.declare(Parameter(name, array.shape, array.dtype, External(), tags))
-        parameter = self._declared(name)
-        declared = parameter.held().type
-        if parameter.master:  # The master keeps the precision that float16 drops.
-            parameter, declared = self.registry[parameter.master], declared._replace(dtype=FLOAT32)
-        self.held.set(parameter, np.array(convert(value, declared, name), order="C"))
+        with self._turn():
+            if self._is_loose and name not in self.registry:
+                array, tags = convert(value, UNKNOWN, name), frozenset({ParameterTags.COMPUTED})
+                self.registry.declare(Parameter(name, array.shape, array.dtype, External(), tags))
+            parameter = self._declared(name)
+            declared, view = parameter.local().type_as(name), parameter.views.get(name)
+            if parameter.master:  # The master keeps the precision that float16 drops.
+                parameter, declared = (
+                    self.registry[parameter.master],
+                    declared._replace(dtype=FLOAT32),
+                )
+            array = convert(value, declared, name)
+            if view is None:
+                whole = np.array(array, order="C")
+            else:
+                dims = [dim or 0 for dim in parameter.shape]
+                whole = (
+                    np.empty(dims, array.dtype) if view.is_whole else self[parameter.name].copy()
+                )
+                view.of(whole)[...] = array
+            self._storage.set(parameter, whole)
 
     def _declared(self, name: str) -> Parameter:
         try:
@@ -119,8 +167,17 @@ class Workspace:
 
     def rows(self, name: str, index: Any) -> Array:
         """`ws[name][index]` for an integer, a slice or an array of ids, making no other rows."""
-        self.held.store.require_whole()
-        return self.held.rows(self._declared(name), index)
+        with self._turn():
+            self._storage.store.require_whole()
+            parameter = self._declared(name)
+            view: str | View | None = parameter.views.get(as_name(name))
+            if isinstance(view, View):
+                index = row_ids(name, index, view.shape_of(parameter.shape))
+                while isinstance(view, Rows):
+                    index, view = index + view.start, view.source
+                if isinstance(view, View):
+                    return np.array(view.of(self[parameter.name])[index])
+            return self._storage.rows(parameter, index)
 
     def scope(self, prefix: str) -> "ScopeView":
         """The parameters that have a name under `prefix`, by the rest of that name."""
@@ -133,7 +190,35 @@ class Workspace:
         other people's files, which do not tell that, pass an `initializer`.
         """
         expect(initializer, Initializer | None, "initializer is one from paramreg.init")
-        self.held.reinitialize([self._declared(one) for one in as_names(name)], initializer)
+        for one in as_names(name):
+            if (view := self._declared(one).views.get(one)) and not view.is_whole:
+                raise ParamregError(f"{one!r} is {view}. Only a whole parameter can start again.")
+        with self._turn():
+            self._storage.reinitialize([self._declared(one) for one in as_names(name)], initializer)
+
+    def max_memory(self) -> float | None:
+        """Internal: the limit that it was given."""
+        return self._storage.environment.max_memory
+
+    def snapshot(self) -> Snapshot:
+        """Internal: see `Values`."""
+        with self._turn():
+            self._storage.store.require_whole()
+            return self._storage.snapshot()
+
+    def restore(self, loaded: Loaded) -> None:
+        """Internal: see `Values`."""
+        with self._turn():
+            self._storage.restore(loaded)
+
+    def blend(self, read: Callable[[str], Array], moves: Sequence[Move]) -> None:
+        """Internal: see `Values`."""
+        with self._turn():
+            self._storage.blend(read, moves)
+
+    def optimizers(self) -> Mapping[str, str]:
+        """Internal: see `Values`."""
+        return self._storage.usage.purposes()
 
     def run(
         self, net: Net, feeds: Mapping[str, Any] | None = None, fetch: Any = ()
@@ -149,81 +234,72 @@ class Workspace:
         try:
             return self._run(net, {} if feeds is None else feeds, as_names(fetch))
         except ParamregError as error:
-            self.registry.job.withdraw(net.draft.graph(), self.registry.blobs, error)
+            self._storage.usage.group.withdraw(net.graph(), self.registry.blobs, error)
             raise
 
     def _adopt_registry_of(self, net: Net) -> None:
-        registry = net.draft.registry
-        if registry is not None and registry is not self.registry:
+        registry = net.builder.registry
+        if registry is None or registry is self.registry:
+            return
+        with self._turn():
+            if registry is self.registry:
+                return
             if not self._is_loose or self.registry.blobs:
                 raise ParamregError(
-                    f"{net.draft.title} is on another registry than this workspace. Build both "
+                    f"{net.builder.title} is on another registry than this workspace. Build both "
                     "models with one registry=, or use a workspace for each."
                 )
-            self.held, self._is_loose = Values(registry, self.held.environment), False
+            self._storage, self._is_loose = Storage(registry, self._storage.environment), False
 
     def _run(self, net: Net, feeds: Mapping[str, Any], fetch: list[str]) -> dict[str, Array]:
-        held, registry = self.held, self.registry
-        held.store.require_whole()
-        calls = self._calls.setdefault(net.draft.graph(), {})
-        key = (tuple(fetch), tuple(feeds), len(registry.blobs))
+        with self._turn():
+            storage, registry = self._storage, self.registry
+            storage.store.require_whole()
+            call, cells = self._call(net, feeds, fetch), storage.cells()
+            fed = call.checked(feeds)
+            for name in call.stored:
+                if name not in cells:
+                    storage.cell(registry.blobs[name])
+            entropy = (storage.random_seed, storage.usage.group.rank, storage.store.random_runs)
+            environment = replace(storage.environment, entropy=entropy)
+            results = {}
+            if call.updates:
+                results = call.plan.run(storage.store, fed, environment)
+                for parameter in call.bypassed:
+                    storage.refresh_master(parameter)
+                for name, value in results.items() if call.keeps_all else ():
+                    self[name] = value
+            else:
+                stored = {name: cells[name].read() for name in call.stored}
+            results |= {
+                n: self[n]
+                for n in call.blobs
+                if n in registry and n not in results and n not in fed
+            }
+        if not call.updates:
+            results |= call.plan.run(Store(), fed | stored, environment)
+        results = fed | results
+        return _separate(
+            {a: results[name] for a, name in zip(fetch, call.blobs) if name in results}
+        )
+
+    def _call(self, net: Net, feeds: Mapping[str, Any], fetch: list[str]) -> Call:
+        net.builder.require_runnable()
+        calls = self._calls.setdefault(net.graph(), {})
+        key = (tuple(fetch), tuple(feeds), len(self.registry.blobs))
         if key not in calls:
             options = {"is_loose": self._is_loose, **self._options}
-            calls[key] = Call(net.draft, registry, list(feeds), fetch, **options)
-        call, cells = calls[key], held.cells()
-        fed = call.checked(feeds)
-        for name in call.stored:
-            if name not in cells:
-                held.cell(registry.blobs[name])
-
-        seed, runs = held.random_state
-        environment = replace(held.environment, entropy=(seed, registry.job.rank, runs))
-        results = call.plan.run(held.store, fed, environment)
-        for parameter in call.bypassed:
-            held.refresh_master(parameter)
-        if call.keeps_all:
-            for name, value in results.items():
-                self[name] = value
-        results = {**fed, **results}
-        return {
-            asked: np.require(results[name] if name in results else self[name], None, ("C", "W"))
-            for asked, name in zip(fetch, call.blobs)
-            if name in results or name in registry
-        }
+            calls[key] = Call(net.builder, self.registry, list(feeds), fetch, **options)
+        return calls[key]
 
 
-class ScopeView(Mapping[str, Array]):
-    """The parameters of a workspace that have a name under one scope, by the rest of that name."""
-
-    def __init__(self, workspace: Workspace, prefix: str) -> None:
-        expect(prefix, str, "A scope is a string")
-        self.workspace = workspace
-        self.prefix = f"{prefix.strip('/')}/".lstrip("/")
-        if self.prefix and not len(self):
-            names = (name for p in workspace.registry.values() for name in p.names)
-            hint = did_you_mean(prefix, (name.rpartition("/")[0] for name in names))
-            raise UnknownNameError(f"No parameter is under the scope {prefix!r}.{hint}")
-
-    def names(self) -> dict[str, tuple[str, ...]]:
-        """Per canonical name, the parameter's names within the scope."""
-        within = {
-            p.name: tuple(n.removeprefix(self.prefix) for n in p.names if n.startswith(self.prefix))
-            for p in self.workspace.registry.values()
-        }
-        return {name: relative for name, relative in within.items() if relative}
-
-    def scope(self, prefix: str) -> "ScopeView":
-        """A scope within this one."""
-        return ScopeView(self.workspace, self.prefix + prefix)
-
-    def __getitem__(self, name: str) -> Array:
-        return self.workspace[self.prefix + as_name(name)]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.workspace[self.prefix + as_name(name)] = value
-
-    def __iter__(self) -> Iterator[str]:
-        return (relative[0] for relative in self.names().values())
-
-    def __len__(self) -> int:
-        return len(self.names())
+def _separate(results: dict[str, Any]) -> dict[str, Array]:
+    """The results as writable arrays, no two of which share memory."""
+    owners = set()
+    for name, result in results.items():
+        array = owner = np.require(result, None, ("C", "W"))
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        results[name] = array.copy() if id(owner) in owners else array
+        owners.add(id(owner))
+    return results

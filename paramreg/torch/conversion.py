@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError
 from paramreg.formats.translation import require_translators
 from paramreg.graph import Array, Graph, Op, TensorType, Versions
-from paramreg.graph.types import FLOAT32
 from paramreg.init import External
 from paramreg.model import ModelHelper
 from paramreg.model.gradients import known_blobs
 from paramreg.model.net import Blobs
 from paramreg.ops import lookup
 from paramreg.ops.control.subnets import with_nested
-from paramreg.params import Parameter, ParameterType
 from paramreg.passes.partial import for_testing, hold_still
+from paramreg.registry import Parameter, ParameterType
 from paramreg.runtime import Workspace
 from paramreg.torch.net_module import NetModule, empty_module
 from paramreg.torch.source import TRANSLATORS, Names, Script, Value, definition, variables_in
@@ -36,9 +36,9 @@ def to_module(model: ModelHelper, ws: Workspace, *, outputs: Blobs) -> nn.Module
     require_translators(predict.ops, TRANSLATORS, "PyTorch")
     versions = Versions(predict.ops)
     read = {*versions.external, *(set(names) - set(versions.final))}
-    inputs = {name: kind for name, kind in model.net.draft.input_types.items() if name in read}
-    parameters = {name: model.registry[name] for name in predict.draft.persistent()}
-    frozen, paths = model.net.draft.frozen_parameters(), _paths(list(parameters))
+    inputs = {name: kind for name, kind in model.net.input_types.items() if name in read}
+    parameters = {name: model.registry[name] for name in predict.stored_types()}
+    frozen, paths = model.frozen_parameters(), _paths(list(parameters))
 
     script, ops = Script(), _training_ops(model.net.ops, names, frozen)
     code = _forward(script, ops, inputs, parameters, paths, names)

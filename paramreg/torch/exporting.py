@@ -76,7 +76,7 @@ def _exported(
 
 def _examples(net: Net, declared: Mapping[str, TensorType]) -> list[tuple[Any, Any]]:
     """A shape and a dtype for each input, with sizes for the free axes that the net accepts."""
-    parameters, objections = net.draft.persistent(), []
+    parameters, objections = net.stored_types(), []
     widths = {size for shape, _ in parameters.values() for size in shape or () if size}
     others = [*_OTHER_SIZES, *sorted(widths | {1}, reverse=True)]
     for first, other in itertools.product(_FIRST_SIZES, others):

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
+from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, Array, DType, Op, TensorType
-from paramreg.graph.types import FLOAT32
 from paramreg.ops import bind
 from paramreg.ops.base import in_operator
 from paramreg.passes.partial import for_testing

@@ -71,7 +71,7 @@ def train(run, draw, steps, size=12):
     """Take the steps of these numbers: on whole batches, unless the model is part of the job."""
     for step in steps:
         batch = draw(np.random.default_rng(step), size)
-        run.ws.run(run.net, own_part(batch) if run.model.registry.job.size > 1 else batch)
+        run.ws.run(run.net, own_part(batch) if run.ws.snapshot().group.size > 1 else batch)
     return run
 
 

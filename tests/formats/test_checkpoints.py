@@ -234,7 +234,7 @@ def test_every_truncation_is_refused(kind, tmp_path):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ('{"version":2}', "format version 2"),
+        ('{"version":3}', "format version 3"),
         ('{"version":1,"aliases":[]}', "damaged"),
         ('{"version":1,"aliases":{"b":"z"}}', "'b' points to 'z'"),
     ],
@@ -255,7 +255,7 @@ def test_an_npz_of_objects_is_never_unpickled(tmp_path):
 def test_version_1_still_opens(kind):
     path, (train, ws) = ROOT / f"tests/data/checkpoint-v1.{kind}", training(seed=5)
     assert pr.load_checkpoint(path, ws) == (list(ws), [], [])
-    assert ws.held.random_state == (0, 3)
+    assert ws.snapshot().random == (0, 3)
     assert_same(values(ws), load_file(path.with_suffix(".safetensors")))
     ws.run(train, images())
     assert ws["left/fc2_w:adamw/step"] == 2

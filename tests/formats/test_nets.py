@@ -7,9 +7,9 @@ import pytest
 
 import paramreg as pr
 from paramreg import init, layers, optim, visit
+from paramreg.arrays import as_dtype
 from paramreg.errors import ParamregWarning
 from paramreg.formats.nets.saving import save_predictor
-from paramreg.graph.types import as_dtype
 from paramreg.proto import schema
 from tests.support.models import assert_same, images, siamese, values
 from tests.support.peers import ROOT, run_in_caffe2
@@ -198,9 +198,11 @@ def test_edited_nets_load_as_text_or_on_request(tmp_path):
 
 def test_a_newer_format_is_named(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("paramreg.model.manifest.VERSION", 2)
-        pr.save_nets(tmp_path, siamese(), outputs="loss")
-    with pytest.raises(pr.FormatError, match="init_net.pb: It has format version 2"):
+        patch.setattr("paramreg.model.manifest.VERSION", 3)
+        model = siamese()
+        model.reparameterize("left/fc1_w", pr.derive.WeightNorm())
+        pr.save_nets(tmp_path, model, outputs="loss")
+    with pytest.raises(pr.FormatError, match="init_net.pb: It has format version 3"):
         pr.load_nets(tmp_path)
 
 

@@ -205,7 +205,9 @@ def test_wrong_input_shapes_are_refused(shapes, message, path):
 def test_all_operators_without_a_translation_are_named_at_once(path):
     model = pr.ModelHelper("odd")
     model.input("x", (2,))
-    model.net.draft.extend([Op(kind, ("x",), ("x",)) for kind in ("Warp", "Relu", "Weave", "Warp")])
+    model.net.builder.extend(
+        [Op(kind, ("x",), ("x",)) for kind in ("Warp", "Relu", "Weave", "Warp")]
+    )
     with pytest.raises(pr.ParamregError, match=r"Warp.*and 1 more\n  Weave"):
         export_onnx(path, model, pr.Workspace(model), outputs="x")
     assert not path.exists()

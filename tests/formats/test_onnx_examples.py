@@ -27,7 +27,7 @@ def check(model, path):
     for batch in (1, 3):
         feeds = {
             name: rng.uniform(0, 7 if dtype.kind == "i" else 1, (batch, *shape[1:])).astype(dtype)
-            for name, (shape, dtype) in model.net.draft.input_types.items()
+            for name, (shape, dtype) in model.net.input_types.items()
         }
         agreeing(path, model, outputs, feeds)
 

@@ -26,7 +26,7 @@ def exported(path, op, feeds, shapes):
     model = pr.ModelHelper("one")
     for name, value in feeds.items():
         model.input(name, shapes[name], value.dtype)
-    model.net.draft.extend([op])
+    model.net.builder.extend([op])
     export_onnx(path, model, pr.Workspace(model), outputs=op.outputs)
     return session(path)
 

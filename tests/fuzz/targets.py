@@ -72,7 +72,7 @@ class Targets:
 
     def accepts(self, name, data):
         """Whether the damage that `data` describes is let through. Any other error escapes."""
-        small = mock.patch("paramreg.graph.types.physical_memory", lambda: MEMORY)
+        small = mock.patch("paramreg.arrays.physical_memory", lambda: MEMORY)
         with small, warnings.catch_warnings(), suppress(pr.ParamregError):
             warnings.simplefilter("ignore")
             getattr(self, name)(Dice(data))

@@ -142,7 +142,7 @@ def test_clones_and_protos_of_random_nets_compute_the_same(seed):
     ws = pr.Workspace(model)
     expected = ws.run(model.net, feeds, "loss")["loss"]
     clone, (loss,) = model.net.clone_partial("part", [], ["loss"])
-    used = {name: feeds[name] for name in clone.draft.input_types}
+    used = {name: feeds[name] for name in clone.input_types}
     assert ws.run(clone, used, loss)[loss] == expected
 
     train = pr.optim.Adam(0.1).minimize(model, "loss")
@@ -150,7 +150,7 @@ def test_clones_and_protos_of_random_nets_compute_the_same(seed):
     assert reread.to_proto() == train.to_proto()
     for _ in range(2):
         ws.run(train, feeds)
-        other.run(reread, {k: v for k, v in feeds.items() if k in reread.draft.input_types})
+        other.run(reread, {k: v for k, v in feeds.items() if k in reread.input_types})
     assert_same(values(ws), values(other))
 
 

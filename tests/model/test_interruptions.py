@@ -10,8 +10,6 @@ import pytest
 
 import paramreg as pr
 from paramreg import layers
-from paramreg.graph import Op
-from paramreg.graph.oplist import OpList
 
 # Python drops an interruption that strikes while it closes a generator.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -45,7 +43,7 @@ def add_layers(model, names):
 
 
 def state(model):
-    requests = {name: [r.name for r in model.registry.requests(name)] for name in model.registry}
+    requests = {name: [r.name for r in model.registry[name].requests] for name in model.registry}
     listed = [(info.name, info.aliases) for info in model.params()]
     return requests, listed, list(model.layer_sites), [op[:3] for op in model.net.ops]
 
@@ -103,16 +101,15 @@ def meanwhile(read):
 
 
 def test_operators_can_be_read_while_they_are_added():
-    ops = [Op("Relu", (f"x{i}",), (f"y{i}",)) for i in range(100_000)]
-    listed = OpList()
-    with meanwhile(listed.read):
-        for op in ops:
-            listed.add(*op)
-    assert listed.read() == ops
+    model = pr.ModelHelper("m")
+    x = model.input("x", (2,))
+    with meanwhile(lambda: model.net.ops):
+        names = [model.net.Relu(x) for _ in range(1000)]
+    assert [op.outputs[0] for op in model.net.ops] == names
 
 
 def test_requests_can_be_read_while_they_are_made():
-    names = [f"s{i}" for i in range(3000)]
-    with tied(names[:2]) as model, meanwhile(lambda: model.registry.requests("s0_w")):
+    names = [f"s{i}" for i in range(500)]
+    with tied(names[:2]) as model, meanwhile(lambda: model.registry.explain("s0_w")):
         add_layers(model, names[2:])
-    assert [r.name for r in model.registry.requests("s0_w")] == [f"{name}_w" for name in names]
+    assert [r.name for r in model.registry["s0_w"].requests] == [f"{name}_w" for name in names]

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError
 from paramreg.graph import Graph, TensorType, Versions
-from paramreg.graph.types import FLOAT32
 from paramreg.ops import OPERATORS, Operator
 from paramreg.passes.gradients import Request, blobs_of, differentiate
 from paramreg.passes.shapes import infer_blobs, infer_op

@@ -26,7 +26,7 @@ def test_the_memory_plan_changes_no_bit(seed):
     model, feeds = random_model(seed)
     options = [{}, {"clip_norm": 0.5}, {"accumulate": 2}, {}][seed % 4]
     net = OPTIMIZERS[seed % 3].minimize(model, "loss", **options)
-    fetch = ["loss", *list(model.net.draft.types)[2 :: 3 + seed % 7]]
+    fetch = ["loss", *list(model.net.computed_types())[2 :: 3 + seed % 7]]
     assert_same(
         trained(model, net, feeds, fetch), trained(model, net, feeds, fetch, plan_memory=False)
     )
@@ -36,7 +36,7 @@ def test_the_memory_plan_changes_no_bit(seed):
 def test_rewrites_change_only_rounding(seed):
     model, feeds = random_model(seed, "float64")
     net = optim.SGD(0.05, 0.9).minimize(model, "loss")
-    fetch = ["loss", *list(model.net.draft.types)[2 :: 3 + seed % 17]]
+    fetch = ["loss", *list(model.net.computed_types())[2 :: 3 + seed % 17]]
     plain = trained(model, net, feeds, fetch, rewrite=False, plan_memory=False)
     for name, value in trained(model, net, feeds, fetch).items():
         np.testing.assert_allclose(value, plain[name], 1e-9, 1e-11, err_msg=str(name))

@@ -108,9 +108,9 @@ def test_an_interrupt_at_any_line_leaves_a_whole_workspace_or_a_torn_one(tmp_pat
     ws = pr.Workspace(model)
     ws.run(train, GOOD)
     pr.save_checkpoint(tmp_path / "before", ws)
-    before = values(ws), ws.held.random_state
+    before = values(ws), ws.snapshot().random
     ws.run(train, GOOD)
-    after = values(ws), ws.held.random_state
+    after = values(ws), ws.snapshot().random
     seen = set()
     for moment in itertools.count(0, 3):
         pr.load_checkpoint(tmp_path / "before", ws)
@@ -140,7 +140,7 @@ def test_an_interrupt_at_any_line_leaves_a_whole_workspace_or_a_torn_one(tmp_pat
             state = after if ws["fc_b:adam/step"] == 2 else before
             seen.add("after" if state is after else "before")
             assert_same(values(ws), state[0])
-            assert ws.held.random_state == state[1]
+            assert ws.snapshot().random == state[1]
     assert seen == {"before", "torn", "after"}
 
 

@@ -200,7 +200,7 @@ def test_an_exported_program_loads_without_paramreg(tmp_path):
     with pytest.raises(SystemExit, match="0"):
         main(["convert", str(EXAMPLES / "siamese.yaml"), "-o", str(tmp_path / "m.pt2")])
     model, rng = pr.load_yaml(EXAMPLES / "siamese.yaml"), np.random.default_rng(0)
-    shapes = {name: model.net.draft.input_types[name].shape[1:] for name in model.inputs}
+    shapes = {name: model.net.input_types[name].shape[1:] for name in model.inputs}
     batches = [{n: rng.random((size, *s), "f") for n, s in shapes.items()} for size in (1, 40)]
     torch.save([tensors(feeds, "cpu") for feeds in batches], tmp_path / "given.pt")
     subprocess.run([sys.executable, "-c", LOAD], cwd=tmp_path, check=True)

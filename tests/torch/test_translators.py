@@ -29,7 +29,7 @@ def module_of(ops, feeds, outputs, shape=np.shape):
     model = pr.ModelHelper("one")
     for name, value in feeds.items():
         model.input(name, shape(value), value.dtype)
-    model.net.draft.extend(ops)
+    model.net.builder.extend(ops)
     return to_module(model, pr.Workspace(model), outputs=outputs).to(DEVICE)
 
 

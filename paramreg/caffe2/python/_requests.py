@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from paramreg.errors import Site
-from paramreg.naming import Step
+from paramreg.registry.rules import Step
 
 
 class Call(NamedTuple):

@@ -20,8 +20,8 @@ from paramreg.caffe2.python.modeling.parameter_sharing import (
 )
 from paramreg.caffe2.python.optimizer_context import DEFAULT_OPTIM, OptimizerContext
 from paramreg.errors import Site, UnknownOperatorError, call_site, listing
-from paramreg.naming import Step
 from paramreg.ops import lookup
+from paramreg.registry.rules import Step
 
 __all__ = ["ExtractPredictorNet", "ModelHelper"]
 

@@ -9,6 +9,7 @@ import numpy as np
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
+from paramreg.arrays import CAFFE2_CODES
 from paramreg.caffe2.errors import Caffe2RuntimeError, require
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core
@@ -16,7 +17,6 @@ from paramreg.caffe2.python._operators import argument_value
 from paramreg.checkpoints.tensors import decode_chunks, encode_chunks, message_class
 from paramreg.errors import FormatError
 from paramreg.graph import Array
-from paramreg.graph.types import CAFFE2_CODES
 from paramreg.proto import convert
 
 OPTIMIZER_ITERATION_NAME = "optimizer_iteration"

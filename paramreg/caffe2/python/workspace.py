@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from paramreg.arrays import CAFFE2_CODES, as_dtype
 from paramreg.caffe2.errors import Caffe2KeyError, Caffe2RuntimeError
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import _predictor, core, scope, utils
@@ -20,7 +21,6 @@ from paramreg.caffe2.python._workspace import EMPTY, CreatedNet
 from paramreg.caffe2.python._workspace import Workspace as Workspace
 from paramreg.errors import FormatError, ParamregError, did_you_mean, warn
 from paramreg.graph import TensorType
-from paramreg.graph.types import CAFFE2_CODES, as_dtype
 from paramreg.ops import OPERATORS
 from paramreg.ops.emit import is_temporary
 from paramreg.passes.shapes import infer_blobs

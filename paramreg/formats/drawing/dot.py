@@ -12,7 +12,7 @@ from paramreg.errors import ParamregError
 from paramreg.formats.drawing.folding import Scope, common_scope, constant_makers, fold
 from paramreg.graph import Op, Shape
 from paramreg.model import Net
-from paramreg.model.table import printable
+from paramreg.registry.table import printable
 
 #: A fill and a line colour for each layer that is shared.
 _COLOURS = (
@@ -87,9 +87,9 @@ class _Picture:
     """The nodes of a net, sorted into boxes, and its edges."""
 
     def __init__(self, net: Net, outputs: Sequence[str], folded: bool) -> None:
-        self.net, self.versions, self.outputs = net, net.draft.versions(), outputs
+        self.net, self.versions, self.outputs = net, net.versions(), outputs
         ops = self.versions.ops
-        self.parameters = net.draft.persistent()
+        self.parameters = net.stored_types()
         self.scopes = [_scope(op.outputs[0] if op.outputs else "") for op in ops]
         uses = defaultdict(list)
         for op, scope in zip(ops, self.scopes):
@@ -126,7 +126,7 @@ class _Picture:
         reads = tuple(
             name if name in self.shared else self.parameters.get(name) for name in op.inputs
         )
-        results = tuple(map(self.net.draft.types.get, op.outputs))
+        results = tuple(map(self.net.computed_types().get, op.outputs))
         return op.type, reads, results, tuple(re.sub(r"\d+", "0", part) for part in scope)
 
     def lines(self) -> Iterator[str]:
@@ -137,7 +137,7 @@ class _Picture:
             for value in self.versions.reads[index]:
                 self._flow(value, twin)
         for number, name in enumerate(self.outputs):
-            known = self.net.draft.types.get(name)
+            known = self.net.computed_types().get(name)
             label = _label(name, _dims(known.shape) if known else "")
             self.nodes[()].append(f"out{number} [{label} {_END}]")
             if name in self.versions.final and (source := self._source(self.versions.final[name])):
@@ -152,7 +152,7 @@ class _Picture:
             f"{name.rpartition('/')[2]}  {_dims(self.parameters[name].shape)}" for name in own
         ]
         if op.outputs and self.versions.final[op.outputs[0]] == self.versions.writes[index][0]:
-            known = self.net.draft.types.get(op.outputs[0])
+            known = self.net.computed_types().get(op.outputs[0])
             details.append(f"→ {_dims(known.shape)}" if known and known.shape else "")
         title = op.type if times <= len(self.members[scope]) else f"{op.type}  × {times}"
         self.nodes[scope].append(f"op{index} [{_label(title, *details)}]")
@@ -171,7 +171,7 @@ class _Picture:
                 box = self.homes[name] if self.homes[name] in self.members else ()
                 self.nodes[box].append(f"in{value} [{label} {style}]")
             elif name not in self.parameters:
-                known = self.net.draft.input_types.get(name)
+                known = self.net.input_types.get(name)
                 box = _scope(name) if _scope(name) in self.members else ()
                 label = _label(
                     name.rpartition("/")[2] if box else name, _dims(known.shape) if known else ""

@@ -1,28 +1,30 @@
 """From an init net and a predict net to a model."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32, INT32, STRING, as_dtype, as_shape
 from paramreg.checkpoints import files
 from paramreg.errors import FormatError, SharingError, Site, did_you_mean, listing
 from paramreg.formats.nets.guessing import Made, Survey
 from paramreg.formats.nets.net_file import NetFile
 from paramreg.graph import UNKNOWN, Graph, Op, TensorType, Versions
-from paramreg.graph.types import FLOAT32, INT32, STRING, as_dtype, as_shape
 from paramreg.graph.versions import written_by
-from paramreg.init import Half
+from paramreg.init import Half, Initializer
+from paramreg.init.base import Recorded, with_stream
 from paramreg.model import ModelHelper, manifest
 from paramreg.ops import OPERATORS
 from paramreg.ops.control.captures import READS, with_captures
-from paramreg.params import Initializer, Parameter, ParameterType, Request, Role
-from paramreg.params.initializer import Recorded, with_stream
-from paramreg.params.parameter import as_tags
+from paramreg.passes import derived
 from paramreg.passes.partial import results_of
 from paramreg.passes.shapes import infer_blobs, infer_values
 from paramreg.proto.convert import op_from_proto
+from paramreg.registry import Parameter, ParameterType, Request, Role
+from paramreg.registry.parameter import as_tags
 
 #: The dtypes of quantized weights. Their fills do not run here, and are saved as they are.
 _QUANTIZED = {"Int8GivenTensorFill": "uint8", "Int8GivenIntTensorFill": "int32"}
@@ -72,15 +74,17 @@ def build_model(init: NetFile, predict: NetFile, input_shapes: Mapping[str, Any]
             if name in entries or not (name in inputs or is_spare):
                 _declare(model, name, made[name], entries.get(name), survey.tag(name), site)
         _link_masters(model)
+        _check_adapters(model, predict.graph)
+    input_types = {}
     for name in inputs:
         kind = declared.get(name, UNKNOWN)
         if name in input_shapes:
             guess = INT32 if any(use.role == "index" for use in survey.uses[name]) else FLOAT32
             shape = None if input_shapes[name] is None else as_shape(input_shapes[name], free=True)
             kind = TensorType(shape, guess if kind.dtype is None else kind.dtype)
-        model.net.draft.declare_input(name, kind)
+        input_types[name] = kind
     with files.reading(predict.path):
-        _add_operators(model, predict, versions, outside)
+        _add_operators(model, predict, versions, input_types, outside)
     return model
 
 
@@ -136,16 +140,14 @@ def _declare(model: ModelHelper, name: str, made: Made, entry: Any, tag: str, si
             original=Recorded(ops, name) if ops else None,
             only_aliased=entry.only_aliased,
         )
-        model.net.draft.frozen |= {name} if entry.frozen else set()
+        parameter = manifest.with_derived_ties(parameter, entry)
     for taken in parameter.names:
         if taken in model.registry or parameter.names.count(taken) > 1:
             raise FormatError(f"Its table of parameters gives the name {taken!r} twice.")
     requests = [
         Request(known, (), site, parameter.shape, event="loaded") for known in parameter.names
     ]
-    model.registry.declare(parameter, requests)
-    model.param_init_net.draft.requested[name] = None
-    model.net.draft.requested.update(dict.fromkeys(parameter.names))
+    model.adopt(parameter._replace(requests=tuple(requests)), frozen=bool(entry and entry.frozen))
 
 
 def _link_masters(model: ModelHelper) -> None:
@@ -154,26 +156,51 @@ def _link_masters(model: ModelHelper) -> None:
         owner = registry[master.owner or ""]
         if (owner.shape, owner.dtype.name, master.dtype) != (master.shape, "float16", FLOAT32):
             raise FormatError(f"{master.name!r} cannot be the master of {owner.name!r}.")
-        original: Initializer | None = master.original and Half(master.original)
-        half = Half(master.initializer)
+        half, original = (
+            Half(inner) if isinstance(inner, Initializer) else None
+            for inner in (master.initializer, master.original)
+        )
+        assert half is not None
         registry.declare(owner._replace(master=master.name, initializer=half, original=original))
 
 
+def _check_adapters(model: ModelHelper, graph: Graph) -> None:
+    """A reparameterized weight has its adapters, and only its definition reads them."""
+    registry = model.registry
+    read = {name for op in graph.ops if not derived.is_definition(op) for name in op.inputs}
+    for weight in [p for p in registry.values() if p.reparameterization]:
+        assert weight.reparameterization is not None
+        rows, *columns = (dim or 0 for dim in weight.shape or (0,))
+        found = [registry[name].shape for name in weight.adapters if name in registry]
+        if not columns or found != list(weight.reparameterization.shapes(rows, math.prod(columns))):
+            raise FormatError(f"It lacks what {weight.reparameterization} adds to {weight.name!r}.")
+        if not read.isdisjoint((weight.name, *weight.adapters)):
+            raise FormatError(
+                f"The predict net reads {weight.name!r} past its {weight.reparameterization}."
+            )
+
+
 def _add_operators(
-    model: ModelHelper, predict: NetFile, versions: Versions, outside: list[str]
+    model: ModelHelper,
+    predict: NetFile,
+    versions: Versions,
+    inputs: Mapping[str, TensorType],
+    outside: list[str],
 ) -> None:
-    net, graph = model.net, predict.graph
+    graph, registry = predict.graph, model.registry
     ops = list(graph.ops)
+    is_derived = any(p.views or p.reparameterization for p in registry.values())
     if predict.manifest:
-        ops = manifest.with_aliases(ops, predict.manifest, model.registry)
+        ops = derived.restored(ops) if is_derived else ops
+        ops = manifest.with_aliases(ops, predict.manifest, registry)
+    ops = [op for op in ops if not (is_derived and derived.is_definition(op))]
     ops = list(with_captures(ops, outside))
-    known = {*versions.final, *net.draft.input_types, *model.registry.blobs}
+    known = {*versions.final, *inputs, *registry.blobs}
     outputs = tuple(name for name in dict.fromkeys(graph.outputs) if name in known)
     if graph.outputs and not outputs:
         raise FormatError(f"No operator computes its outputs, {listing(graph.outputs)}.")
     if not outputs and any(READS in op.args for op in ops):
-        outputs = tuple(name for name in results_of(ops) if name not in model.registry)
-    net.draft.header = replace(graph, ops=(), inputs=(), outputs=outputs)
-    net.draft.extend(ops)
+        outputs = tuple(name for name in results_of(ops) if name not in registry)
+    model.adopt_graph(replace(graph, ops=tuple(ops), outputs=outputs), inputs)
     if all(op.type in OPERATORS for op in ops):  # Any other net loads just to be looked at.
-        infer_blobs(ops, net.draft.input_types | net.draft.persistent())
+        infer_blobs(model.net.ops, {**inputs, **model.net.stored_types()})

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paramreg.arrays import is_float
 from paramreg.graph import Graph, Op, TensorType, Versions
-from paramreg.graph.types import is_float
 from paramreg.ops import OPERATORS
 from paramreg.ops.control.captures import READS
 from paramreg.ops.control.subnets import role_of, uses_of
-from paramreg.params import ParameterTags
+from paramreg.registry import ParameterTags
 
 _TAG_OF_ROLE = {
     "computed": ParameterTags.COMPUTED,

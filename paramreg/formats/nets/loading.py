@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from paramreg.arrays import require_memory
 from paramreg.checkpoints import files, onnx_file, pickles
 from paramreg.checkpoints.files import PathLike
 from paramreg.errors import FormatError, expect, listing
@@ -12,7 +13,6 @@ from paramreg.formats.nets.discovery import build_model
 from paramreg.formats.nets.memory_estimate import memory_estimate
 from paramreg.formats.nets.net_file import NetFile
 from paramreg.graph import Graph, Versions
-from paramreg.graph.types import require_memory
 from paramreg.model import ModelHelper, manifest
 from paramreg.ops.control.captures import with_captures
 from paramreg.proto import schema

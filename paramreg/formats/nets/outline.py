@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from paramreg.arrays import CAFFE2_CODES
 from paramreg.checkpoints import files
 from paramreg.errors import FormatError
 from paramreg.formats.nets import net_file
 from paramreg.formats.nets.discovery import build_model
 from paramreg.formats.nets.guessing import Survey
 from paramreg.graph import Graph, Op, Versions
-from paramreg.graph.types import CAFFE2_CODES
 from paramreg.model import ModelHelper, manifest
 from paramreg.ops.control.captures import with_captures
 

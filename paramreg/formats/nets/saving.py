@@ -5,21 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from paramreg.arrays import FLOAT32, FLOAT64
 from paramreg.checkpoints import files
 from paramreg.checkpoints.files import PathLike
 from paramreg.errors import ParamregError, listing, warn
 from paramreg.formats.nets import caffe2_limits, net_file, predictor
 from paramreg.graph import Graph, Op
-from paramreg.graph.types import FLOAT32, FLOAT64
+from paramreg.init.base import init_ops
 from paramreg.model import ModelHelper, manifest
-from paramreg.model.init_net import init_ops
+from paramreg.model.init_net import first_value_ops
 from paramreg.model.net import Blobs
 from paramreg.ops.control.captures import without_captures
 from paramreg.ops.fills.given import given_ops, with_exact_values
-from paramreg.params import Parameter, ParameterTags, Registry, Role
 from paramreg.passes.shapes import with_types
 from paramreg.proto import schema
 from paramreg.proto.convert import append_ops
+from paramreg.registry import Parameter, ParameterTags, Registry, Role
+from paramreg.registry.values import Snapshot, whole_value
 from paramreg.runtime import Workspace
 
 
@@ -42,14 +44,17 @@ def save_nets(
     as_values = [p for p in parameters if _needs_values(registry, p, ws)]
     if sum(p.size * _wire_bytes(p) for p in as_values) > net_file.MAX_BYTES:
         raise net_file.too_large("The init net")
-    source, valued = Workspace(registry) if ws is None else ws, {p.name for p in as_values}
+    source = (Workspace(registry) if ws is None else ws).snapshot()
+    valued = {p.name for p in as_values}
     rounded: list[str] = []
     foreign: list[str] = []
 
     def groups() -> Iterator[list[Op]]:
         for parameter in parameters:
             is_valued = parameter.name in valued
-            ops = _value_ops(parameter, source) if is_valued else init_ops(registry, parameter)
+            ops = (
+                _value_ops(parameter, source) if is_valued else first_value_ops(registry, parameter)
+            )
             ops = list(map(with_exact_values, ops))
             rounded.extend(parameter.name for op in ops if "paramreg_exact" in op.args)
             foreign.extend(parameter.name for op in ops if not caffe2_limits.in_caffe2(op))
@@ -84,7 +89,8 @@ def save_predictor(path: PathLike, model: ModelHelper, ws: Workspace, *, outputs
     graph = replace(graph, args={**graph.args, manifest.ARGUMENT: described.SerializeToString()})
     names = [name for p in parameters for name in (p.name, p.master) if name]
     inputs = [name for name in graph.inputs if name not in names]
-    values = ((name, ws.held.peek(name)) for name in names)
+    snapshot = ws.snapshot()
+    values = ((name, whole_value(snapshot, name)) for name in names)
     predictor.write_predictor(path, graph, values, inputs, list(graph.outputs))
 
 
@@ -96,18 +102,18 @@ def _exported(
         raise ParamregError("Saving takes a path, a model and its workspace, in that order.")
     if ws is not None and ws.registry is not model.registry:
         raise ParamregError(f"The workspace holds another registry than that of {model.name!r}.")
-    draft = model.predict_net(outputs).draft
-    ops = list(caffe2_limits.out_of_place(draft.ops, draft.unused_name))
-    draft = draft.derive(draft.header.name, ops, draft.header.outputs)
-    graph, described = draft.exported()
-    needed = draft.persistent()
-    typed = list(with_types(graph.ops, {**draft.input_types, **needed}, strict=False))
+    builder = model.predict_net(outputs).builder
+    ops = list(caffe2_limits.out_of_place(builder.ops, builder.unused_name))
+    builder = builder.derive(builder.header.name, ops, builder.header.outputs)
+    graph, described = builder.exported()
+    needed = builder.stored_types()
+    typed = list(with_types(graph.ops, {**builder.input_types, **needed}, strict=False))
     obstacles = dict.fromkeys(why for node in typed for why in caffe2_limits.obstacles(*node))
     if obstacles:
         warn(f"Real Caffe2 cannot run the predict net: {'; '.join(obstacles)}.")
     ops = [caffe2_limits.spelled_out(*node) for node in typed]
     graph = replace(graph, ops=tuple(without_captures(ops, graph.outputs)))
-    declared = [model.registry.blobs[name] for name in model.net.draft.persistent()]
+    declared = [model.registry.blobs[name] for name in model.net.stored_types()]
     parameters = [p for p in declared if p.name in needed or ParameterTags.COMPUTED in p.tags]
     owners = {p.name for p in parameters}
     saved = [p for p in parameters if p.role is not Role.MASTER or p.owner not in owners]
@@ -120,7 +126,7 @@ def _needs_values(registry: Registry, parameter: Parameter, ws: Workspace | None
         return False
     if ws is not None:
         return True
-    ops = init_ops(registry, parameter)
+    ops = first_value_ops(registry, parameter)
     if not ops:
         raise ParamregError(
             f"{parameter.name!r} is External, so saving needs the workspace that holds its value."
@@ -139,11 +145,14 @@ def _wire_bytes(parameter: Parameter) -> int:
     return 4 if parameter.dtype.kind == "f" else 1
 
 
-def _value_ops(parameter: Parameter, ws: Workspace) -> list[Op]:
+def _value_ops(parameter: Parameter, values: Snapshot) -> list[Op]:
     name, master = parameter.name, parameter.master
     if master is None:
-        return given_ops(name, ws.held.peek(name), f"{name}:init0")
-    return [*given_ops(master, ws.held.peek(master), ""), Op("FloatToHalf", (master,), (name,))]
+        return given_ops(name, whole_value(values, name), f"{name}:init0")
+    return [
+        *given_ops(master, whole_value(values, master), ""),
+        Op("FloatToHalf", (master,), (name,)),
+    ]
 
 
 def _init_manifest(model: ModelHelper, parameters: list[Parameter]) -> Any:
@@ -151,14 +160,14 @@ def _init_manifest(model: ModelHelper, parameters: list[Parameter]) -> Any:
     registry = model.registry
     names = [name for p in parameters for name in (p.name, p.master) if name]
     blobs = map(registry.blobs.__getitem__, names)
-    listed = manifest.describe(registry, blobs, {}, (), model.net.draft.frozen)
+    listed = manifest.describe(registry, blobs, {}, (), model.frozen_parameters())
     described = schema.Manifest.FromString(listed)
     described.seed = registry.seed
     for entry in described.parameters:
         parameter = registry.blobs[entry.name]
         owner = registry[parameter.owner or ""] if parameter.role is Role.MASTER else parameter
         original = owner.original and (owner.original.master or owner.original)
-        ops = [] if parameter.master else parameter.init_ops(registry.seed, original)
+        ops = [] if parameter.master else init_ops(parameter, registry.seed, original)
         if not any(op.type.startswith("Given") for op in ops) and not parameter.is_opaque:
             append_ops(entry, ops, "initializer")
     return described

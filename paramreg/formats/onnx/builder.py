@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paramreg.arrays import BOOL, FLOAT32, INT64, is_float
 from paramreg.errors import ShapeError
 from paramreg.graph import DType, Op, Shape, TensorType
-from paramreg.graph.types import BOOL, FLOAT32, INT64, is_float
 
 #: Translators write nodes of this opset. The IR version is the oldest that has it.
 OPSET, IR_VERSION = 18, 8

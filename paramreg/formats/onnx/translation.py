@@ -29,7 +29,7 @@ class Program(NamedTuple):
 def translate(net: Net, input_shapes: Mapping[str, Any]) -> Program:
     """The ONNX graph that computes the net's outputs."""
     require_translators(net.ops, TRANSLATORS, "ONNX")
-    inputs, parameters = input_types(net, input_shapes), net.draft.persistent()
+    inputs, parameters = input_types(net, input_shapes), net.stored_types()
     g = Builder()
     blobs = {
         name: g.value(dtype, name).shaped(shape)
@@ -40,7 +40,7 @@ def translate(net: Net, input_shapes: Mapping[str, Any]) -> Program:
     translate_ops(g, net.ops, blobs)
 
     outputs: dict[str, TensorType] = {}
-    for name in dict.fromkeys(net.draft.header.outputs):
+    for name in dict.fromkeys(net.graph().outputs):
         value = blobs[name]
         if value.known_shape is None:
             raise ShapeError(f"ONNX needs the rank of {name!r}, which is known only at run time.")

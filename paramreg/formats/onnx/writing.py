@@ -10,13 +10,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from paramreg.arrays import STRING
 from paramreg.checkpoints.files import PathLike, replacing
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.formats.onnx.builder import IR_VERSION, OPSET, Body, Node
 from paramreg.formats.onnx.translation import Program
 from paramreg.graph import Array, DType, TensorType
-from paramreg.graph.types import STRING
-from paramreg.params import Parameter
+from paramreg.registry import Parameter
+from paramreg.registry.values import Snapshot, whole_value
 from paramreg.runtime import Workspace
 
 #: Protobuf reads no message of 2 GiB. The margin is for the fields around the values.
@@ -30,19 +31,20 @@ _TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "object": "STRING"}
 
 def write(path: PathLike, program: Program, parameters: Sequence[Parameter], ws: Workspace) -> None:
     """Write `program` with one initializer per parameter, reading one value at a time."""
+    values = ws.snapshot()
     model = _checked_model(program, parameters)
     initializers = model.graph.initializer
     with replacing(path) as file:
         if model.ByteSize() + sum(parameter.nbytes for parameter in parameters) <= INLINE_LIMIT:
             for parameter in parameters:
-                _fill(initializers.add(name=parameter.name), _value(parameter, ws))
+                _fill(initializers.add(name=parameter.name), _value(parameter, values))
             file.write(model.SerializeToString())
             return
         location = f"{Path(path).name}.data"
         with replacing(Path(path).with_name(location)) as data:
             for parameter in parameters:
                 tensor = initializers.add(name=parameter.name)
-                _fill_outside(tensor, _value(parameter, ws), data, location)
+                _fill_outside(tensor, _value(parameter, values), data, location)
             file.write(model.SerializeToString())
             file.flush()
 
@@ -115,8 +117,8 @@ def _type_code(dtype: DType) -> int:
     return int(codes[name])
 
 
-def _value(parameter: Parameter, ws: Workspace) -> Array:
-    value = ws.held.peek(parameter.name)
+def _value(parameter: Parameter, values: Snapshot) -> Array:
+    value = whole_value(values, parameter.name)
     if (held := TensorType.of(value)) != parameter.type:
         raise ShapeError(f"{parameter.name!r} is {parameter.type}, but the workspace holds {held}.")
     return value

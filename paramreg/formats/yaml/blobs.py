@@ -4,7 +4,7 @@ from paramreg.errors import did_you_mean
 from paramreg.formats.yaml import values
 from paramreg.formats.yaml.nodes import Node
 from paramreg.model import BlobReference, ModelHelper
-from paramreg.naming import current_scope
+from paramreg.registry.rules import current_scope
 
 
 class Blobs:
@@ -35,9 +35,11 @@ class Blobs:
             full = "/".join([*scopes[:depth], name.removeprefix("/")])
             if full in self.labels:
                 return self.labels[full]
-            if full in net.draft.types or full in self._model.registry:
+            if full in net.computed_types() or full in self._model.registry:
                 return BlobReference(full, net)
-        hint = did_you_mean(name, [*self.labels, *net.draft.types, *net.draft.requested])
+        hint = did_you_mean(
+            name, [*self.labels, *net.computed_types(), *self._model.registry.names]
+        )
         hint = hint or " Declare it under 'inputs', or name a result with 'out'."
         raise node.error(f"There is no blob {node}.{hint}")
 
@@ -76,6 +78,6 @@ class Blobs:
     def _as(self, label: str, blob: BlobReference) -> BlobReference:
         """`blob`, under the name `label` if that stands for it and no other blob has it."""
         net = self._model.net
-        if self.labels.get(label) == blob and net.draft.unused_name(label) == label:
+        if self.labels.get(label) == blob and net.unused_name(label) == label:
             blob = net.Alias(blob, label)
         return blob

@@ -14,8 +14,8 @@ from paramreg.formats.yaml.document import read_document
 from paramreg.formats.yaml.nodes import Limits, Node, Variables
 from paramreg.formats.yaml.steps import DECLARATIONS, LAYERS, Block, Step
 from paramreg.model import BlobReference, ModelHelper
-from paramreg.naming import NameScope, ParameterSharing, current_scope
 from paramreg.ops import OPERATORS
+from paramreg.registry.rules import NameScope, ParameterSharing, current_scope
 
 Fields = Mapping[str, Node]
 #: The arguments of layers that name one blob.
@@ -112,7 +112,7 @@ class _Builder:
                     self._layer(step, fields)
                 else:
                     self._operator(step, fields)
-            steps.require_room(step.node, self.net.draft.added.count, self.limits)
+            steps.require_room(step.node, self.net.op_count(), self.limits)
 
     def declare_all(self, kind: str, node: Node | None) -> None:
         """The model's `inputs` or `params`. A lone input is what the first step reads."""
@@ -134,7 +134,7 @@ class _Builder:
         else:
             blob = self.model.create_param(name, shape, args.pop("init", None), **args)
             if args.get("reuse"):
-                self.reuses.add(self.model.registry.requests(blob)[-1].site)
+                self.reuses.add(self.model.registry[blob].requests[-1].site)
 
     def _operator(self, step: Step, fields: Fields) -> None:
         definition = OPERATORS[step.kind]
@@ -183,7 +183,7 @@ class _Builder:
         time = x.shape[1] if x.shape and len(x.shape) == 3 else 0
         cells = (time or 0) * args.get("num_layers", 1) * (1 + args.get("bidirectional", False))
         size = steps.LAYER_SIZES.get(f"{args.get('cell', 'lstm')}_cell", 1)
-        steps.require_room(node, self.net.draft.added.count + cells * size, self.limits)
+        steps.require_room(node, self.net.op_count() + cells * size, self.limits)
 
     def _label_results(self, node: Node | None) -> None:
         names, results = values.texts(node) if node else [], self.blobs.previous

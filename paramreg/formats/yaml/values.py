@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 from paramreg import init
 from paramreg.errors import did_you_mean, listing
 from paramreg.formats.yaml.nodes import Node
+from paramreg.init import Initializer
 from paramreg.ops import OPERATORS, Operator
 from paramreg.ops.base import IGNORED_ARGUMENTS
-from paramreg.params import Initializer
 
 Reader: TypeAlias = Callable[[Node], Any]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import BOOL, read_only
 from paramreg.errors import ParamregError, ShapeError, listing
 from paramreg.graph import UNKNOWN, Array, Graph, Op, TensorType
-from paramreg.graph.types import BOOL, read_only
 from paramreg.ops.arguments import Ints, Strings
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.context import Context

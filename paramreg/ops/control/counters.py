@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from paramreg.arrays import INT64, UNKNOWN
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, TensorType
-from paramreg.graph.types import INT64, UNKNOWN
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context

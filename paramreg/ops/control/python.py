@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import as_dtype
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, Array, TensorType
-from paramreg.graph.types import as_dtype
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.context import Context

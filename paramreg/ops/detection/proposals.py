@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from paramreg.arrays import INT32
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.graph.types import INT32
 from paramreg.ops.arguments import Floats
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case

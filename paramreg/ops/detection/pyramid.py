@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import INT32
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.graph.types import INT32
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.detection.boxes import OnBoxes, best_first, draw_rois, require_rois

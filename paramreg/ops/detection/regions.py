@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32, INT32
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32, INT32
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.detection.boxes import draw_rois, images_of, require_rois

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import BOOL
 from paramreg.checkpoints import files, minidb
 from paramreg.checkpoints.records import require_minidb
 from paramreg.checkpoints.tensors import CHUNK_SIZE
 from paramreg.errors import FormatError, ParamregError, ShapeError, did_you_mean, listing, warn
 from paramreg.graph import Array, TensorType
-from paramreg.graph.types import BOOL
 from paramreg.ops.arguments import Strings
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.context import Context

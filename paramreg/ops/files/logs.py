@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32
 from paramreg.checkpoints import files
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.context import Context
 from paramreg.ops.shapes import Tensor, require, require_float

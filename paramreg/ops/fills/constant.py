@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.errors import ParamregError
-from paramreg.graph import Array, DType, TensorType
-from paramreg.graph.types import (
+from paramreg.arrays import (
     FLOAT16,
     FLOAT32,
     INT64,
@@ -18,6 +16,8 @@ from paramreg.graph.types import (
     is_float,
     require_memory,
 )
+from paramreg.errors import ParamregError
+from paramreg.graph import Array, DType, TensorType
 from paramreg.ops.arguments import DTypeCode, Ints
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from paramreg.arrays import FLOAT16, FLOAT32, FLOAT64, STRING, as_dtype, byte_string
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, Op
-from paramreg.graph.types import FLOAT16, FLOAT32, FLOAT64, STRING, as_dtype, byte_string
 from paramreg.ops.arguments import DTypeCode, Ints, dtype_code
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT16, FLOAT32, INT32, as_dtype
 from paramreg.graph import Array, DType
-from paramreg.graph.types import FLOAT16, FLOAT32, INT32, as_dtype
 from paramreg.ops.arguments import DTypeCode, Ints
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32
 from paramreg.errors import warn
 from paramreg.graph import Array, DType
 from paramreg.graph.streams import STREAM_ARGUMENT
 from paramreg.graph.threads import thread_count
-from paramreg.graph.types import FLOAT32
 from paramreg.ops.arguments import Ints
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context

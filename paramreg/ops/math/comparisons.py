@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from paramreg.arrays import BOOL
 from paramreg.graph import Array, DType
-from paramreg.graph.types import BOOL
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32, FLOAT64
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32, FLOAT64
 from paramreg.ops.math.elementwise import blocks
 
 # erf(x) ≈ tanh(x · T(x²)), highest powers first. T is positive everywhere.

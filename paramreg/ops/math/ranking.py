@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.graph.types import INT64
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room

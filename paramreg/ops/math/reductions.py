@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32, INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, TensorType
-from paramreg.graph.types import FLOAT32, INT64
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import is_float
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Dim
-from paramreg.graph.types import is_float
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.dtypes import KeepsDtype

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import BOOL, FLOAT32
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, Op
-from paramreg.graph.types import BOOL, FLOAT32
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.nn.standardize import PerChannel

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.graph.types import FLOAT32
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.dtypes import KeepsDtype

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from paramreg import kernels
+from paramreg.arrays import is_float
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, TensorType
-from paramreg.graph.types import is_float
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.dtypes import KeepsDtype

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32, is_float
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.graph.types import FLOAT32, is_float
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import Operator
 from paramreg.ops.dtypes import KeepsDtype

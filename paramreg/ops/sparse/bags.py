@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from paramreg.arrays import FLOAT16, FLOAT32, INT32, INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, GradientSlice
-from paramreg.graph.types import FLOAT16, FLOAT32, INT32, INT64
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room

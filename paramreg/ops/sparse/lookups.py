@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from paramreg import kernels
+from paramreg.arrays import FLOAT32, INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, GradientSlice, TensorType
-from paramreg.graph.types import FLOAT32, INT64
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from paramreg import kernels
+from paramreg.arrays import FLOAT32, STRING
 from paramreg.graph import Array, Dim, DType, GradientSlice
-from paramreg.graph.types import FLOAT32, STRING
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from paramreg.arrays import INT32, INT64
 from paramreg.graph import Array, DType
-from paramreg.graph.types import INT32, INT64
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.shapes import Tensor, require_integer_vector

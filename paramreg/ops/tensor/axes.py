@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from paramreg.arrays import BOOL, INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.graph.types import BOOL, INT64
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case

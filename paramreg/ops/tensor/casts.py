@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from paramreg import kernels
+from paramreg.arrays import FLOAT16, FLOAT32, STRING, as_dtype, is_float
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.graph.types import FLOAT16, FLOAT32, STRING, as_dtype, is_float
 from paramreg.ops.arguments import DTypeCode, dtype_code
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case

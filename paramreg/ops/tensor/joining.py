@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from paramreg import kernels
+from paramreg.arrays import INT32
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Dim, DType, Shape, TensorType
-from paramreg.graph.types import INT32
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -6,9 +6,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from paramreg.arrays import INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Dim, DType, Shape, TensorType
-from paramreg.graph.types import INT64
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from paramreg.arrays import INT32
 from paramreg.graph import Array, Shape
-from paramreg.graph.types import INT32
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import INT64
 from paramreg.errors import ShapeError
 from paramreg.graph import Array, Dim, TensorType
-from paramreg.graph.types import INT64
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError, did_you_mean, listing
 from paramreg.graph import Array, DType
-from paramreg.graph.types import FLOAT32
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from paramreg import kernels
+from paramreg.arrays import FLOAT32, FLOAT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, TensorType
-from paramreg.graph.types import FLOAT32, FLOAT64
 from paramreg.ops.base import Operator
 from paramreg.ops.control.counters import require_counter
 from paramreg.ops.shapes import (

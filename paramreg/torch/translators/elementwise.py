@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from paramreg.graph.types import is_float
+from paramreg.arrays import is_float
 from paramreg.ops.math.broadcasting import placed
 from paramreg.torch.source import Node, callable_in_source, formulas, translates, writes
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from paramreg.arrays import INT32
 from paramreg.errors import ParamregError
 from paramreg.formats.translation import step_links
 from paramreg.graph import TensorType
-from paramreg.graph.types import INT32
 from paramreg.torch.source import Node, Value, callable_in_source, translates, writes
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from paramreg.graph.types import INT32, INT64
+from paramreg.arrays import INT32, INT64
 from paramreg.torch.source import (
     NUMBERS,
     Node,

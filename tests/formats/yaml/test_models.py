@@ -18,8 +18,9 @@ def same(model, twin):
     assert [op._replace(site=None) for op in model.net.ops] == [
         op._replace(site=None) for op in twin.net.ops
     ]
-    assert list(model.registry.items()) == list(twin.registry.items())
-    assert model.net.draft.input_types == twin.net.draft.input_types
+    ours, theirs = ([p._replace(requests=()) for p in m.registry.values()] for m in (model, twin))
+    assert ours == theirs
+    assert model.net.input_types == twin.net.input_types
     assert model.outputs == twin.outputs
 
 
@@ -130,7 +131,7 @@ def test_scalars_mean_what_their_place_expects(load):
     assert ws["half"].dtype == np.float16
     assert ws["clipped"].tolist() == [1] * 9
     assert model.net.ops[-2].args == {"scale": 0.001}
-    assert model.net.draft.type_of("12:30").shape == (None,)
+    assert model.net.type_of("12:30").shape == (None,)
 
 
 def test_anchors_and_merges(load):
@@ -167,7 +168,7 @@ def test_layer_sizes_are_those_of_the_layers(kind):
     else:
         state = [model.input("x", (1, 4))] * (2 if kind == "lstm_cell" else 1)
         getattr(layers, kind)(model, "x", "cell", state, 4)
-    assert len(model.net.draft.ops) == steps.LAYER_SIZES[kind]
+    assert len(model.net.builder.ops) == steps.LAYER_SIZES[kind]
 
 
 def test_pyyaml_is_imported_on_first_use():

@@ -1,8 +1,8 @@
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
+from paramreg.arrays import FLOAT32
 from paramreg.graph import Op, TensorType
-from paramreg.graph.types import FLOAT32
 from paramreg.passes.gradients import Request, differentiate
 from tests.support.operators import evaluate
 from tests.support.single import call, floats, slopes

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError
 from paramreg.graph import Op, TensorType
-from paramreg.graph.types import FLOAT32
 from paramreg.passes.gradients import Request, differentiate
 from paramreg.passes.shapes import infer_op
 from tests.support.operators import evaluate

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph import Graph, Op, TensorType
-from paramreg.graph.types import FLOAT32
 from paramreg.ops import bind
 from paramreg.ops.vision.geometry import Axis
 from paramreg.passes.shapes import infer_op

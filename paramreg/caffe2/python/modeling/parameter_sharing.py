@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from paramreg.caffe2.errors import Caffe2AssertionError
 from paramreg.caffe2.python import scope
 from paramreg.errors import SharingError, UnusedSharingWarning, call_site, did_you_mean, warn
-from paramreg.naming.rules import Rule, Step
+from paramreg.registry.rules import Rule, Step
 
 
 class Caffe2SharingError(SharingError, Caffe2AssertionError):

@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
+from paramreg.arrays import STRING
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, translate_ops, translates
 from paramreg.formats.translation import blobs_after
-from paramreg.graph.types import STRING
 
 
 def _nothing(g: Builder) -> Value:

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from paramreg.arrays import BOOL, INT32, INT64, count, is_float
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, family, translates
-from paramreg.graph.types import BOOL, INT32, INT64, count, is_float
 
 _SAME_NAME = (
     "Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Floor IsNaN Log Not Reciprocal Relu Sigmoid Sign Sin "

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from paramreg.arrays import FLOAT32, INT64, is_float
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, translates
-from paramreg.graph.types import FLOAT32, INT64, is_float
 
 
 def _shape(g: Builder, op: Any, like: Value | None) -> Value:

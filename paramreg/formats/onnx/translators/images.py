@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from paramreg.arrays import FLOAT32, INT64
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, translates
-from paramreg.graph.types import FLOAT32, INT64
 
 
 def _moved(x: Value, order: Sequence[int]) -> Value:

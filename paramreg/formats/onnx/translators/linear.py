@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from paramreg.arrays import is_float
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, family, translates
-from paramreg.graph.types import is_float
 
 
 @family({"FC": 1, "FCTransposed": 0})

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from paramreg.arrays import INT32, INT64
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.reductions import averaged
 from paramreg.formats.onnx.translators.table import Results, translates
-from paramreg.graph.types import INT32, INT64
 
 
 def _scattered(target: Value, ids: Value, rows: Value, reduction: str) -> Value:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from paramreg.arrays import FLOAT32, INT64
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.reductions import averaged
 from paramreg.formats.onnx.translators.table import Results, family, translates
-from paramreg.graph.types import FLOAT32, INT64
 from paramreg.ops.nn.cross_entropy import LEAST_PROBABILITY
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from paramreg.arrays import INT32, INT64
 from paramreg.errors import ParamregError
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, translate_ops, translates
 from paramreg.formats.translation import step_links
-from paramreg.graph.types import INT32, INT64
 
 
 def _parts(gates: Value, number: int) -> list[Value]:

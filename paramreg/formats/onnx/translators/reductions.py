@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from paramreg.arrays import INT64
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, family, translates
-from paramreg.graph.types import INT64
 
 _STATISTICS = {
     "ReduceSum ReduceFrontSum ReduceBackSum SumElements": "Sum",

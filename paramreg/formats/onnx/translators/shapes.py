@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from paramreg.arrays import BOOL, INT64
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, family, translates
-from paramreg.graph.types import BOOL, INT64
 from paramreg.ops.tensor.slicing import END, python_bound
 
 

@@ -6,7 +6,6 @@ import pytest
 
 import paramreg as pr
 from paramreg import init
-from paramreg.model.draft import Draft
 from tests.support.peers import run_in_caffe2
 
 INITIALIZERS = [
@@ -145,16 +144,3 @@ def test_caffe2_initializes_repeatably_and_each_parameter_differently(caffe2):
     first, second = (caffe2(run_in_caffe2, [net], {}, ["a", "b"]) for _ in range(2))
     np.testing.assert_array_equal(first["a"], second["a"])
     assert not np.array_equal(first["a"], first["b"])
-
-
-@pytest.mark.parametrize("initializer", [*INITIALIZERS, init.Initializer("UniformFill")], ids=str)
-def test_encoded_fills_are_the_messages_of_their_operators(initializer):
-    model = pr.ModelHelper("m", seed=-3)
-    with pr.ParameterSharing({"alias": "w"}):
-        for name in ("w", "alias", "größe", "n" * 200):
-            model.create_param(name, (700, 300), initializer)
-    model.untie("alias")
-    clones = [info.cloned_init_net() for info in model.params()]
-    clones[0][0].Copy(clones[0][1])
-    for net in [model.param_init_net, *(net for net, _ in clones)]:
-        assert net.to_proto() == Draft.to_proto(net.draft)

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT16, FLOAT32, FLOAT64, as_dtype, convert, is_float
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph import DType, Op, Shape, TensorType
-from paramreg.graph.types import FLOAT16, FLOAT32, FLOAT64, as_dtype, convert
+from paramreg.init.base import Initializer, Recipe, call_text
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.fills.given import given_ops
-from paramreg.params.initializer import Initializer, Recipe, call_text
+from paramreg.registry import FirstValue, ParameterTags
 
 __all__ = [
     "MSRA",
@@ -110,6 +111,11 @@ class Given(Initializer):
         values = convert(values, TensorType(None, dtype), "Given")
         ops.extend(given_ops(str(len(ops)), values, f"{len(ops)}.wide"))
 
+    def transposed(self) -> FirstValue:
+        if self._values.ndim != 2:
+            raise ShapeError(f"{self!r} is for a transposed view, so it must hold a matrix.")
+        return Given(self._values.T if self.dtype is not None else self._values.T.tolist())
+
     def __repr__(self) -> str:
         if self._values.size <= 6:
             return f"Given({self._values.tolist()})"
@@ -146,15 +152,34 @@ class Half(Initializer):
             raise ParamregError(f"Half wraps an initializer such as Xavier(), not {inner!r}.")
         self.master = self._inner = inner
 
-    def recipe(self, shape: Shape, dtype: DType | None) -> Recipe:
+    def dtype_for(self, shape: Shape, dtype: DType | None) -> DType:
         if dtype is not None and dtype != FLOAT16:
             raise ShapeError(f"{self!r} makes a float16 parameter, not {dtype}.")
-        if not self._inner.recipe(shape, FLOAT32).ops:
-            return Recipe((), FLOAT16)
-        return super().recipe(shape, FLOAT16)
+        self._inner.dtype_for(shape, FLOAT32)
+        return FLOAT16
+
+    def ops(self, blob: str, shape: Shape, dtype: DType, seed: int, stream: str) -> list[Op]:
+        ops = self._inner.ops(f"{blob}:init0", shape, FLOAT32, seed, stream)
+        return [*ops, Op("FloatToHalf", (f"{blob}:init0",), (blob,))] if ops else []
+
+    def same_as(self, other: FirstValue, shape: Shape, dtype: DType) -> bool:
+        return other.master is not None and self._inner.same_as(other.master, shape, FLOAT32)
+
+    def transposed(self) -> FirstValue:
+        inner = self._inner.transposed()
+        return Half(inner) if isinstance(inner, Given) else self
 
     def build(self, ops: list[Op], shape: Shape, dtype: DType | None) -> None:
         self._inner.build(ops, shape, FLOAT32)
 
     def __repr__(self) -> str:
         return f"Half({self._inner!r})"
+
+
+XAVIER, ZEROS = Initializer("XavierFill"), Initializer("ConstantFill")
+
+
+def fallback(shape: Shape, dtype: DType, tags: frozenset[str]) -> Initializer:
+    """Internal: by default a weight of two or more axes gets Xavier, and others zeros."""
+    is_weight = tags.isdisjoint((ParameterTags.BIAS, ParameterTags.COMPUTED))
+    return XAVIER if is_weight and len(shape) > 1 and is_float(dtype) else ZEROS

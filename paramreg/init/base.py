@@ -1,5 +1,6 @@
 """Initializers: data that expands to the operators which make a parameter's first value."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.arrays import FLOAT16, FLOAT32
 from paramreg.errors import ParamregError, ShapeError, expect
 from paramreg.graph import DType, Op, Shape, TensorType
-from paramreg.graph.nodes import op_of
 from paramreg.graph.streams import STREAM_ARGUMENT, STREAM_VERSION, caffe2_seed, stream_key
-from paramreg.graph.types import FLOAT16, FLOAT32
 from paramreg.ops import OPERATORS, bind, lookup
 from paramreg.ops.base import check_argument_names
 from paramreg.ops.fills.given import conversion
 from paramreg.passes.shapes import infer_blobs
+from paramreg.registry import FirstValue, Parameter
 
 #: The blob that a recipe makes. Its other blobs have numbers for names.
 RESULT = "value"
@@ -28,15 +29,13 @@ class Recipe:
     ops: tuple[Op, ...]
     dtype: DType
 
-    def expand(self, name: str, seed: int, stream_name: str) -> list[Op]:
-        """The operators for the parameter `name`, with random ones tied to their streams."""
-        ops: list[Op] = []
-        for kind, inputs, outputs, args, _, _, own_seed, rest, _ in self.ops:
-            inputs = inputs and _locals(name, inputs)
-            outputs = (name,) if outputs == (RESULT,) else _locals(name, outputs)
-            op = op_of((kind, inputs, outputs, args, None, False, own_seed, rest, ()))
-            ops.append(with_stream(op, seed, stream_name, len(ops)))
-        return ops
+    def expand(self, name: str, seed: int, stream: str) -> list[Op]:
+        """The operators for the blob `name`, with random ones tied to their streams."""
+        ops = [
+            op._replace(inputs=_locals(name, op.inputs), outputs=_locals(name, op.outputs))
+            for op in self.ops
+        ]
+        return [with_stream(op, seed, stream, index) for index, op in enumerate(ops)]
 
 
 def _locals(name: str, blobs: Sequence[str]) -> tuple[str, ...]:
@@ -50,10 +49,10 @@ def with_stream(op: Op, seed: int, name: str, index: int) -> Op:
         return op
     key = stream_key(seed, name, index)
     args = {**op.args, STREAM_ARGUMENT: (STREAM_VERSION, key)}
-    return op_of((*op[:3], args, op.site, False, caffe2_seed(key), op.rest, ()))
+    return op._replace(args=args, seed=caffe2_seed(key))
 
 
-class Initializer:
+class Initializer(FirstValue):
     """A fill operator with its arguments; the parameter supplies the shape.
 
     `then` adds further operators:
@@ -62,9 +61,6 @@ class Initializer:
     Initializer('GaussianFill', std=0.1).then('Clip', min=-0.2, max=0.2)
     """
 
-    #: The dtype that it asks for, if it has one of its own.
-    dtype: DType | None = None
-    #: What fills the parameter's float32 master, if it has one.
     master: "Initializer | None" = None
 
     def __init__(self, operator: str, /, **args: Any) -> None:
@@ -72,7 +68,7 @@ class Initializer:
         check_argument_names(lookup(operator), args)
         if "shape" in args:
             raise ParamregError("An initializer takes its shape from the parameter; leave it out.")
-        self._operator, self._args = operator, args
+        self._operator, self._args = operator, copy.deepcopy(args)
 
     def then(self, operator: str, /, *others: "Initializer", **args: Any) -> "Initializer":
         """This value, and those of `others`, passed through one more operator."""
@@ -81,6 +77,13 @@ class Initializer:
     def build(self, ops: list[Op], shape: Shape, dtype: DType | None) -> None:
         """Internal: append operators to `ops`; the last one's first output is the value."""
         ops.append(_node(self._operator, (), len(ops), {"shape": shape, **self._args}))
+
+    def dtype_for(self, shape: Shape, dtype: DType | None) -> DType:
+        return self.recipe(shape, dtype).dtype
+
+    def ops(self, blob: str, shape: Shape, dtype: DType, seed: int, stream: str) -> list[Op]:
+        """Internal: the operators that make `blob`; none if the value comes from outside."""
+        return self.recipe(shape, dtype).expand(blob, seed, stream)
 
     def recipe(self, shape: Shape, dtype: DType | None) -> Recipe:
         """Internal: the checked operators for a parameter, with any conversion to `dtype`."""
@@ -114,20 +117,24 @@ class Initializer:
         ops.append(last._replace(outputs=(RESULT, *last.outputs[1:])))
         return Recipe(tuple(ops), have if dtype is None else dtype)
 
-    def same_as(self, other: "Initializer", shape: Shape, dtype: DType) -> bool:
-        """Internal: whether both give a parameter the same operators."""
+    def same_as(self, other: FirstValue, shape: Shape, dtype: DType) -> bool:
         if self is other:
             return True
-        if (self.master is None) != (other.master is None):
+        if not isinstance(other, Initializer) or (self.master is None) != (other.master is None):
             return False
         ours, theirs = self.recipe(shape, dtype).ops, other.recipe(shape, dtype).ops
         return len(ours) == len(theirs) and all(map(_same_node, ours, theirs))
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Initializer) and repr(self) == repr(other))
+        return self is other or (isinstance(other, Initializer) and self._key == other._key)
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash(self._key)
+
+    @functools.cached_property
+    def _key(self) -> object:
+        state = {name: value for name, value in vars(self).items() if name != "_recipes"}
+        return type(self), _exact(state)
 
     def __repr__(self) -> str:
         return call_text("Initializer", [self._operator], self._args)
@@ -139,7 +146,7 @@ class _Applied(Initializer):
         for source in inputs:
             if not isinstance(source, Initializer):
                 raise ParamregError(f"The inputs of then() are initializers, not {source!r}.")
-        self._operator, self._inputs, self._args = operator, inputs, args
+        self._operator, self._inputs, self._args = operator, inputs, copy.deepcopy(args)
 
     def build(self, ops: list[Op], shape: Shape, dtype: DType | None) -> None:
         inputs = []
@@ -157,11 +164,11 @@ class Recorded(Initializer):
     """The operators that made a blob in some net, such as the init net of a file."""
 
     def __init__(self, ops: Sequence[Op], blob: str) -> None:
-        self._ops, self._blob = ops, blob
+        self.recorded, self._blob = ops, blob
 
     def build(self, ops: list[Op], shape: Shape, dtype: DType | None) -> None:
         names: dict[str, str] = {}
-        for op in self._ops:
+        for op in self.recorded:
             inputs = tuple([names[name] for name in op.inputs])
             outputs = _output_names(len(ops), len(op.outputs))
             names.update(zip(op.outputs, outputs))
@@ -173,7 +180,28 @@ class Recorded(Initializer):
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        return " then ".join(op.type for op in self._ops)
+        return " then ".join(op.type for op in self.recorded)
+
+
+def init_ops(parameter: Parameter, seed: int, initializer: FirstValue | None = None) -> list[Op]:
+    """The operators that make a blob's first value, by its own initializer or by another."""
+    initializer = initializer or parameter.initializer
+    if not isinstance(initializer, Initializer):
+        return []
+    name, shape = parameter.name, tuple([dim or 0 for dim in parameter.shape])
+    return initializer.ops(name, shape, parameter.dtype, seed, parameter.stream_name or name)
+
+
+def _exact(value: Any) -> object:
+    """A hashable form of all of `value`, in which 1 is not 1.0, nor 0.0 -0.0."""
+    if isinstance(value, dict):
+        return tuple((name, _exact(value[name])) for name in sorted(value))
+    if isinstance(value, list | tuple):
+        return tuple(map(_exact, value))
+    if isinstance(value, np.ndarray):
+        data = _exact(value.tolist()) if value.dtype.hasobject else value.tobytes()
+        return value.dtype, value.shape, data
+    return value if isinstance(value, Initializer) else repr(value)
 
 
 def _output_names(index: int, count: int) -> tuple[str, ...]:
@@ -196,6 +224,8 @@ def _same_node(a: Op, b: Op) -> bool:
         x, y = (op.args.get(name, getattr(defaults, name, None)) for op in (a, b))
         floats = isinstance(x, np.ndarray) and x.dtype.kind == "f"
         if not np.array_equal(x, y, equal_nan=floats):
+            return False
+        if (floats or isinstance(x, float)) and not np.array_equal(np.signbit(x), np.signbit(y)):
             return False
     return True
 

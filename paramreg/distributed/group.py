@@ -10,18 +10,20 @@ import numpy as np
 from paramreg.distributed.lookups import localized
 from paramreg.errors import ParamregError
 from paramreg.graph import Graph
+from paramreg.init.base import init_ops
+from paramreg.model.usage import NetGroup
 from paramreg.mpi import JobError, world
 from paramreg.ops import OPERATORS, Operator
 from paramreg.ops.collectives import Collective
-from paramreg.params import Parameter, Registry
-from paramreg.params.job import Job, Result
+from paramreg.registry import Parameter, Registry
+from paramreg.registry.values import Result
 
 #: Per subject, such as a parameter, what ranks must agree in.
 Facts = dict[str, dict[str, str]]
 
 
-class MpiJob(Job):
-    """The job of all ranks that the launcher started."""
+class MpiGroup(NetGroup):
+    """All ranks that the launcher started."""
 
     def __init__(self) -> None:
         self.rank, self.size = world().rank, world().size
@@ -74,13 +76,15 @@ def registry_facts(registry: Registry) -> Facts:
 
 
 def _facts(parameter: Parameter) -> dict[str, str]:
-    ops = parameter.init_ops(0)
+    ops = init_ops(parameter, 0)
     recipe = [
         (op.type, op.seed, [(k, _exact(v)) for k, v in sorted(op.args.items())]) for op in ops
     ]
     return {
         "type": str(parameter.type),
         "aliases": str(sorted(parameter.aliases)),
+        "views": str(sorted(map(repr, parameter.views.items()))),
+        "reparameterization": str(parameter.reparameterization),
         "tags": str(sorted(parameter.tags)),
         "initializer": f"{ops[0].type if ops else 'External'} (digest {_digest(recipe)})",
         "placement": "whole" if parameter.shard is None else "sharded",

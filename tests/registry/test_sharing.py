@@ -6,8 +6,6 @@ import pytest
 
 import paramreg as pr
 from paramreg import init, layers
-from paramreg.errors import Site
-from paramreg.naming import rules as resolving
 
 
 def where(rules, *names):
@@ -192,26 +190,3 @@ def test_a_repeated_request_for_float64_conflicts_with_the_default_dtype():
     model.create_param("w", (2,))
     with pytest.raises(pr.SharingError, match="dtypes differ"):
         model.create_param("w", (2,), dtype="float64")
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_remembering_scopes_changes_no_step(seed):
-    rng = random.Random(seed)
-
-    def path(words, most):
-        return "/".join(rng.choices(words, k=rng.randint(0, most)))
-
-    def outcome(follow, name):
-        try:
-            return follow(name)
-        except pr.SharingError as error:
-            return str(error)
-
-    sets = []
-    for scope in ("", rng.choice(["", "a/"])):
-        pairs = {path(["a", "b", "c*", "fc", "fc_w"], 2): path("xyb", 2) for _ in range(4)}
-        sets.append(resolving.RuleSet(pairs, scope, Site("", 0)))
-    resolver = resolving.Resolver(sets)
-    for _ in range(100):
-        name = f"{path(['a', 'b', 'c1'], 3)}/{rng.choice(['fc_w', 'fc_b', 'a', 'b_w'])}".lstrip("/")
-        assert outcome(resolver.follow, name) == outcome(resolver.step_by_step, name), name

@@ -1,3 +1,0 @@
-"""Tensor types."""
-
-from paramreg.arrays import *  # noqa: F403
