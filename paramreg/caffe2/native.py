@@ -5,21 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from paramreg import init
-from paramreg.arrays import FLOAT16, FLOAT32
+from paramreg.arrays import FLOAT32
 from paramreg.caffe2.errors import Caffe2TypeError, Caffe2ValueError
 from paramreg.caffe2.python import core, model_helper, workspace
-from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, dimensions, master_copy
+from paramreg.caffe2.python._declarations import declaration
 from paramreg.errors import UnknownNameError, call_site, did_you_mean
 from paramreg.graph import UNKNOWN, Graph, Op, TensorType, Versions
-from paramreg.init import Initializer
-from paramreg.init.base import Recorded
 from paramreg.model import BlobReference, ModelHelper
+from paramreg.ops.control.branches import BOX
+from paramreg.ops.control.captures import with_captures
 from paramreg.ops.emit import is_temporary
 from paramreg.passes.partial import needed_for
-from paramreg.passes.shapes import infer_blobs
 from paramreg.registry import Parameter, ParameterTags, Request
-from paramreg.registry.parameter import as_tags
 from paramreg.runtime import Workspace
 
 
@@ -44,7 +41,7 @@ def to_native(
         raise Caffe2TypeError(f"to_native takes a Caffe2-style ModelHelper, not {model!r:.60}.")
     graph, fed = model.net.graph(), {str(name): kind for name, kind in (inputs or {}).items()}
     wanted = [str(name) for name in ([outputs] if _is_blob(outputs) else outputs or ())]
-    ops = _forward(graph.ops, fed, wanted)
+    ops = _forward(with_captures(graph.ops), fed, wanted)
     external = Versions(ops).external
 
     native, source = ModelHelper(model.name, seed=seed), _Source(model)
@@ -56,9 +53,8 @@ def to_native(
     aliases = {name: _by_scope(p.names) for name, p in native.registry.items() if p.aliases}
     ops = [_with_aliases(op, aliases) for op in ops]
     native.adopt_graph(Graph(model.name, tuple(ops), seed=graph.seed), {})
-    native.outputs = wanted or [
-        name for name in graph.outputs if name in native.net.computed_types()
-    ]
+    types = native.net.computed_types()
+    native.outputs = wanted or [name for name in graph.outputs if types.get(name, BOX) != BOX]
 
     values = Workspace(native)
     with workspace.current().lock:
@@ -139,7 +135,6 @@ class _Source:
         graph = model.param_init_net.graph()
         self._model, self._seed, self._init = model, graph.seed, Versions(graph.ops)
         self._listed = dict.fromkeys(map(str, model.GetAllParams("")))
-        self._calls = model._requests.by_parameter()
         self._tagged = {
             ParameterTags.WEIGHT: set(map(str, model.weights)),
             ParameterTags.BIAS: set(map(str, model.biases)),
@@ -152,48 +147,28 @@ class _Source:
         return [*self._listed, *(n for n in read if n in made and n not in self._listed)]
 
     def declaration(self, name: str) -> Parameter:
-        """A parameter, with the requests that reached it."""
-        info, ops = self._model.get_param_info(name), self._recipe(name)
-        shape, dtype = self._type(name, info, ops)
-        initializer: Initializer = Recorded(ops, name) if ops else init.External()
-        copy = info and master_copy(info)
-        master = str(copy) if copy and dtype == FLOAT16 and self._recipe(str(copy)) else None
-        if master:
-            initializer = init.Half(Recorded(self._recipe(master), master))
-
+        """A parameter as the init net and the lists of parameters have it by now."""
+        value, known = _value(name), self._model.registry.blobs.get(name)
+        held = UNKNOWN if value is None else TensorType.of(value)
+        made = declaration(name, self._model.get_param_info(name), self._made_by, held)
+        if made.is_opaque:
+            raise Caffe2ValueError(f"The shape of {name!r} is unknown. Feed or load it first.")
         tags = {tag for tag, names in self._tagged.items() if name in names}
         if name not in self._listed:
             tags.add(ParameterTags.COMPUTED)
-        requests = [
-            Request(asked, steps, site, shape, dtype, as_tags(own))
-            for asked, steps, site, own in self._calls.get(name, ())
-        ] or [Request(name, (), (ops and ops[-1].site) or call_site(), shape, dtype)]
-        # Only the first request decided whether Caffe2 trains it.
-        tags.update(*(request.tags - {ParameterTags.COMPUTED} for request in requests))
-        asked = dict.fromkeys(request.name for request in requests)
-        aliases = tuple(alias for alias in asked if alias != name and alias not in self._listed)
-        parameter = Parameter(name, shape, dtype, initializer, frozenset(tags), aliases)
-        return parameter._replace(
-            master=master, only_aliased=name not in asked, requests=tuple(requests)
+        if known is None:
+            site = next((op.site for op in self._made_by(name)[-1:]), None) or call_site()
+            known = made._replace(requests=(Request(name, (), site, made.shape),))
+        return made._replace(
+            tags=known.tags - {ParameterTags.COMPUTED} | tags,
+            aliases=tuple(known.aliases),
+            only_aliased=known.only_aliased,
+            requests=tuple(known.requests),
         )
 
-    def _recipe(self, name: str) -> list[Op]:
-        """The operators that make a blob from nothing, or none if the init net cannot."""
+    def _made_by(self, name: str) -> list[Op]:
         if name not in self._init.final:
             return []
         ops = [self._init.ops[i] for i in self._init.ancestors([self._init.final[name]])]
-        if Versions(ops).external or any(op.type == "Load" for op in ops):
-            return []
-        return [op._replace(seed=self._seed) if op.seed is None else op for op in ops]
-
-    @staticmethod
-    def _type(name: str, info: ParameterInfo | None, ops: Sequence[Op]) -> tuple[Any, Any]:
-        """The shape and dtype that the init net gives, else the declared ones or the value's."""
-        value = _value(name)
-        held = UNKNOWN if value is None else TensorType.of(value)
-        shape, dtype = infer_blobs(ops, {})[name] if ops else UNKNOWN
-        if shape is None or None in shape:
-            shape = dimensions(info.shape) if info and info.shape is not None else held.shape
-        if shape is None:
-            raise Caffe2ValueError(f"The shape of {name!r} is unknown. Feed or load it first.")
-        return shape, next(kind for kind in (dtype, held.dtype, FLOAT32) if kind is not None)
+        seeded = [op._replace(seed=self._seed) if op.seed is None else op for op in ops]
+        return [] if Versions(ops).external else seeded

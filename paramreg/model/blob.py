@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from paramreg.arrays import is_float
 from paramreg.errors import ParamregError, warn
 from paramreg.graph import UNKNOWN, DType, Shape, TensorType
-from paramreg.registry import current_scope
+from paramreg.registry.rules import scoped
 from paramreg.registry.values import as_name
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ def full_name(blob: object) -> str:
             f"A lone slice of the blob {str(blob)!r} is a slice of its name, so this is the whole "
             "tensor. For some of its rows, write blob[:n, ...]."
         )
-    return current_scope() + blob
+    return scoped(blob)
 
 
 def name_in(net: "Net", blob: object) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -20,7 +20,7 @@ from paramreg.errors import (
 )
 from paramreg.registry.derived import View
 
-_ANY_PARAMETER = "\0"  # A last segment that no rule names.
+ANY_PARAMETER = "\0"  # A last segment that no rule names.
 _MOST_REPEATS = 64  # A rule that applies this often to one name makes it grow without end.
 
 
@@ -58,9 +58,15 @@ class Step(NamedTuple):
 
 
 class RuleSet:
-    """The rules of one `ParameterSharing` block, and what happened while it was open."""
+    """The rules of one `ParameterSharing` block, and what happened while it was open.
 
-    def __init__(self, rules: Mapping[str, str | View], scope: str, site: Site) -> None:
+    Those of Caffe2's API are `scopes_only`: they have no globs, and name no layer or parameter.
+    """
+
+    def __init__(
+        self, rules: Mapping[str, str | View], scope: str, site: Site, scopes_only: bool = False
+    ) -> None:
+        self.scopes_only = scopes_only
         self.rules = [
             Rule(scope, source.strip("/"), target.root.strip("/"), site, target)
             if isinstance(target, View)
@@ -73,7 +79,7 @@ class RuleSet:
         self.created: dict[Rule, tuple[str, Mapping[str, Any]]] = {}
         self._exact = {(scope + rule.source).rstrip("/"): rule for rule in self.rules}
         self._patterns: dict[int, list[Rule]] = {}  # By their depth.
-        for rule in self.rules:
+        for rule in () if scopes_only else self.rules:
             if re.search(r"[*?[]", rule.source):
                 self._patterns.setdefault((scope + rule.source).count("/"), []).append(rule)
             if "*" in rule.target or "?" in rule.target:
@@ -96,6 +102,8 @@ class RuleSet:
                 hint = did_you_mean(rule.source, (path for path in known if path != rule.target))
                 if rule.view and rule.source in known:
                     hint = " A view ties one parameter: give its whole name on both sides."
+                if self.scopes_only and rule.source in known:
+                    hint = f" Rules match scopes only: wrap it in NameScope({rule.source!r})."
                 yield f"The sharing rule {rule} at {rule.site} matched no parameter.{hint}"
         for rule, (name, declared) in self.created.items():
             if meant := _meant_target(rule, name, declared):
@@ -120,7 +128,7 @@ class RuleSet:
             for cut in cuts[:-1]:
                 for rule in self.matching(name[:cut], False):
                     twin = rule.scope + rule.target + name[cut:]
-                    if rule.used and twin in self.seen and not _step(name, [self], False):
+                    if rule.used and twin in self.seen and not next_step(name, [self], False):
                         left_out.setdefault(rule, []).append(name)
         for rule, names in left_out.items():
             yield (
@@ -171,7 +179,7 @@ def _readings(name: str) -> Iterator[tuple[str, str]]:
     yield "", "/" + name
 
 
-def _step(name: str, sets: Sequence[RuleSet], mark: bool) -> Step | None:
+def next_step(name: str, sets: Sequence[RuleSet], mark: bool) -> Step | None:
     """The longest match, then the innermost. A rule that would change nothing is passed over."""
     for path, rest in _readings(name):
         for rules in reversed(sets):
@@ -184,6 +192,8 @@ def _step(name: str, sets: Sequence[RuleSet], mark: bool) -> Step | None:
                 target = (rule.scope + rule.target).rstrip("/")
                 if target != path or (rule.view and rule.source == rule.target):
                     return Step(rule, target + rest if target else rest[1:])
+                if rules.scopes_only:
+                    return None
     return None
 
 
@@ -194,22 +204,27 @@ def follow(name: str, sets: Sequence[RuleSet], *, mark: bool = True) -> tuple[St
     """
     steps: list[Step] = []
     visited = {name}
-    while step := _step(name, sets, mark):
+    while step := next_step(name, sets, mark):
         steps.append(step)
         name = step.result
         repeats = Counter(s.rule for s in steps) if len(steps) % _MOST_REPEATS == 0 else {}
         if name in visited or max(repeats.values(), default=0) >= _MOST_REPEATS:
-            cycle = "; ".join(f"{rule} at {rule.site}" for rule in dict(steps))
-            raise SharingError(f"These sharing rules form a cycle: {cycle}. Remove one of them.")
+            raise SharingError(cycle_of(dict(steps)))
         visited.add(name)
     return tuple(steps)
+
+
+def cycle_of(rules: Iterable[Rule]) -> str:
+    """The message for rules that lead to each other."""
+    cycle = "; ".join(f"{rule} at {rule.site}" for rule in rules)
+    return f"These sharing rules form a cycle: {cycle}. Remove one of them."
 
 
 def refuse_cycles(sets: Sequence[RuleSet]) -> None:
     """Find a cycle that the innermost rules close, before any parameter runs into it."""
     for rule in {rule.scope + rule.target: rule for rule in sets[-1].rules}.values():
         target = (rule.scope + rule.target).rstrip("/")
-        follow(target if rule.view else f"{target}/{_ANY_PARAMETER}".lstrip("/"), sets, mark=False)
+        follow(target if rule.view else f"{target}/{ANY_PARAMETER}".lstrip("/"), sets, mark=False)
 
 
 class _Frame(NamedTuple):
@@ -222,6 +237,9 @@ class _Frame(NamedTuple):
 
 _ROOT = _Frame()
 _frame: ContextVar[_Frame] = ContextVar("naming", default=_ROOT)
+#: Caffe2's API has scopes and rules of its own, since its names must stay as Caffe2 makes them.
+caffe2_scope: ContextVar[str] = ContextVar("caffe2_scope", default="")
+caffe2_rules: ContextVar[tuple[RuleSet, ...]] = ContextVar("caffe2_rules", default=())
 
 
 def current_scope() -> str:
@@ -229,12 +247,41 @@ def current_scope() -> str:
     return _frame.get().scope
 
 
+def scoped(name: str) -> str:
+    """`name` inside the current scope."""
+    scope, other = _frame.get().scope, caffe2_scope.get()
+    if other not in scope + name:
+        warn(_ignored(f"core.NameScope({other[:-1]!r})", "paramreg's own", "paramreg.NameScope"))
+    return scope + name
+
+
 def resolve(name: str, is_of_layer: bool = False) -> tuple[Step, ...]:
     """The steps by which the current rules redirect a full parameter name."""
     sets = _frame.get().sets
     for rules in sets:
         rules.seen[name] = is_of_layer
-    return follow(name, sets) if sets else ()
+    steps = follow(name, sets) if sets else ()
+    if not steps and (other := caffe2_rules.get()) and (step := next_step(name, other, True)):
+        warn(_ignored(f"The rule {step.rule}", "paramreg's own", "paramreg.ParameterSharing"))
+    return steps
+
+
+def warn_of_native_scope(name: str) -> None:
+    """For a full name that Caffe2's API makes: warn if it leaves out the current native scope."""
+    if (scope := _frame.get().scope) not in name:
+        warn(_ignored(f"paramreg.NameScope({scope[:-1]!r})", "Caffe2's", "core.NameScope"))
+
+
+def warn_of_native_naming(name: str, steps: Sequence[Step]) -> None:
+    """For a parameter of Caffe2's API: warn of a native scope or rule that it does not follow."""
+    warn_of_native_scope(name)
+    if not steps and (other := _frame.get().sets) and (step := next_step(name, other, True)):
+        instead = "the ParameterSharing of caffe2.python.modeling.parameter_sharing"
+        warn(_ignored(f"The rule {step.rule}", "Caffe2's", instead))
+
+
+def _ignored(what: str, api: str, instead: str) -> str:
+    return f"{what} belongs to the other API, and {api} ignores it. Use {instead} here."
 
 
 def note_created(step: Step, declared: Mapping[str, Any]) -> None:

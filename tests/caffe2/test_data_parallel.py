@@ -115,6 +115,7 @@ def test_sparse_gradients_of_replicas_act_like_one_batch():
 def test_the_checkpoint_of_a_shared_model_holds_its_weights():
     model = lookups([0, 1], parallel.Parallelize_CPU, shared_model=True)
     assert not workspace.HasBlob("cpu_1/table")
+    assert model.registry["cpu_1/table"].name == "cpu_0/table"
     assert {"cpu_0/table", "cpu_0/table_momentum"} <= parallel.GetCheckpointParams(model)
 
 

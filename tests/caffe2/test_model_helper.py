@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 
+import paramreg as pr
 from paramreg.caffe2.python import brew, core, workspace
 from paramreg.caffe2.python.model_helper import ModelHelper
 from paramreg.caffe2.python.modeling.initializers import Initializer
@@ -162,3 +163,77 @@ def test_a_conflict_names_the_first_line_though_the_initializer_chose_another_bl
     model.create_param("w", [2], Renaming("ConstantFill"))
     with pytest.raises(SharingError, match=r"created at .*test_model_helper\.py"):
         model.create_param("w", [3], Renaming("ConstantFill"))
+
+
+def test_a_model_declares_its_parameters_in_a_real_registry(tmp_path):
+    model = ModelHelper("m")
+    with ParameterSharing({"right": "left"}):
+        for side in ("left", "right"):
+            with core.NameScope(side):
+                brew.fc(
+                    ModelHelper(param_model=model),
+                    "x",
+                    "fc",
+                    2,
+                    3,
+                    bias_init=("ConstantFill", {"value": 2.0}),
+                )
+    model.AddParameter(model.param_init_net.Const([1, 2], "ids", "int32"), "COMPUTED_PARAM")
+    registry = model.registry
+    assert isinstance(registry, pr.Registry)
+    assert list(registry) == ["left/fc_w", "left/fc_b", "ids"]
+    weight, ids = registry["right/fc_w"], registry["ids"]
+    assert (weight.name, weight.shape, weight.tags) == ("left/fc_w", (3, 2), {"WEIGHT"})
+    assert (ids.shape, ids.dtype, ids.trainable) == ((2,), "int32", False)
+    assert "the rule right -> left at test_model_helper.py" in registry.explain("left/fc_w")
+    pr.save_checkpoint(tmp_path / "a.safetensors", pr.Workspace(registry))
+    assert pr.open_checkpoint(tmp_path / "a.safetensors")["right/fc_b"].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("rule_first", [True, False])
+def test_a_name_outside_its_rule_is_a_parameter_of_its_own(rule_first):
+    model, names = ModelHelper(), []
+    for rules in [{"b": "a"}, {}][:: 1 if rule_first else -1]:
+        with ParameterSharing(rules), core.NameScope("b"):
+            names.append(model.create_param("w", [1], ONES))
+            model.create_param("w", [1], Initializer("XavierFill"), ParameterTags.COMPUTED_PARAM)
+    assert sorted(map(str, names)) == sorted(model.registry) == ["a/w", "b/w"]
+    assert model.registry["b/w"].name == "b/w"
+    assert model.registry["a/w"].trainable
+
+
+def test_rules_have_no_globs():
+    with ParameterSharing({"[mask]": "*", "m": "m"}):
+        assert [name_in(path) for path in ("[mask]", "m")] == ["*/w", "m/w"]
+
+
+def ported():
+    return str(ModelHelper().create_param("w", [1], ONES))
+
+
+def native():
+    return str(pr.ModelHelper("m").create_param("w", (1,)))
+
+
+@pytest.mark.parametrize(
+    ("build", "scope", "advice"),
+    [
+        (ported, pr.NameScope, "Use core.NameScope"),
+        (lambda: str(core.Net("n").Relu("x", "w")), pr.NameScope, "Use core.NameScope"),
+        (native, core.NameScope, "Use paramreg.NameScope"),
+    ],
+)
+def test_a_scope_of_the_other_api_warns(build, scope, advice):
+    with pytest.warns(ParamregWarning, match=advice), scope("b"):
+        assert build() == "w"
+    with pr.NameScope("b"), core.NameScope("b"):
+        assert build() == "b/w"
+
+
+@pytest.mark.parametrize(
+    ("build", "sharing"), [(ported, pr.ParameterSharing), (native, ParameterSharing)]
+)
+def test_a_rule_of_the_other_api_warns(build, sharing):
+    warns = pytest.warns(ParamregWarning, match="b -> a belongs to the other API")
+    with warns, sharing({"b": "a"}), pr.NameScope("b"), core.NameScope("b"):
+        assert build() == "b/w"

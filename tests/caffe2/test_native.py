@@ -114,3 +114,15 @@ def test_a_computed_blob_can_become_an_input():
     assert (native.inputs, [op.type for op in native.net.ops]) == (["data"], ["FC"])
     with pytest.raises(pr.ParamregError, match="Did you mean 'data'"):
         to_native(model, {"dta": (None, 2)})
+
+
+def test_a_branch_and_its_own_weights_carry_over():
+    model = model_helper.ModelHelper()
+    then, otherwise = (model_helper.ModelHelper(name, param_model=model) for name in "ab")
+    then.net.Copy(brew.fc(then, "x", "fc", 2, 2, weight_init=("ConstantFill", {"value": 1.0})), "y")
+    otherwise.net.Negative("x", "y")
+    brew.cond(model, "flag", ["x", "y", *model.params], then, otherwise)
+    native, values = to_native(model, {"x": (None, 2), "flag": ((), "bool")})
+    assert native.outputs == ["y"]
+    for flag, expected in ((True, [[3, 3]]), (False, [[-1, -2]])):
+        assert values.run(native.net, {"x": [[1, 2]], "flag": flag}, "y")["y"].tolist() == expected

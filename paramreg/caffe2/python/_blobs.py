@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from paramreg.caffe2.errors import Caffe2RuntimeError, Caffe2TypeError
 from paramreg.caffe2.python.scope import CurrentNameScope
+from paramreg.registry.rules import warn_of_native_scope
 
 
 class BlobReference:
@@ -86,7 +87,9 @@ def blob_name(blob: object) -> str:
 
 def ScopedName(name: str | bytes) -> str:
     """`name` inside the current name scope."""
-    return CurrentNameScope() + blob_name(name)
+    full = CurrentNameScope() + blob_name(name)
+    warn_of_native_scope(full)
+    return full
 
 
 def ScopedBlobReference(name: str | bytes, net: Any = None) -> BlobReference:

@@ -82,6 +82,17 @@ class Body:
             self._defined = {*self.inputs, *written}
         return self._defined
 
+    def made_by(self, blob: str) -> list[Op]:
+        """The operators that make a blob from nothing, if any do. Quick for a recent one."""
+        needed, found = {blob}, []
+        for op in reversed(self._ops) if blob in self.defined() else ():
+            if not needed.isdisjoint(op.outputs):
+                found.append(op)
+                needed = needed.difference(op.outputs).union(op.inputs)
+                if not needed:
+                    return found[::-1]
+        return []
+
     def add(self, op: Op) -> None:
         """Append an operator. What it reads and nothing defines becomes an external input."""
         defined = self.defined()

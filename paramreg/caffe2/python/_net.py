@@ -108,6 +108,10 @@ class Net:
         """The net as it is now, for reading."""
         return self._body.graph()
 
+    def made_by(self, blob: str) -> list[Op]:
+        """The operators that make a blob from nothing, if any do."""
+        return self._body.made_by(blob)
+
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         if not op_type[:1].isupper():
             raise AttributeError(f"A Net has no attribute {op_type!r}.")

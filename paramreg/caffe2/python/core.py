@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import paramreg.formats
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python._backward import GradientRegistry
 from paramreg.caffe2.python._blobs import (

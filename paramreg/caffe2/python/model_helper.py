@@ -11,17 +11,18 @@ from paramreg.caffe2.errors import (
     require,
 )
 from paramreg.caffe2.python import core, scope
+from paramreg.caffe2.python._declarations import declaration, declare, request_again
 from paramreg.caffe2.python._extract import ExtractPredictorNet
-from paramreg.caffe2.python._requests import RequestLog
 from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags, dimensions
 from paramreg.caffe2.python.modeling.parameter_sharing import (
     Caffe2SharingError,
     parameter_sharing_context,
 )
 from paramreg.caffe2.python.optimizer_context import DEFAULT_OPTIM, OptimizerContext
-from paramreg.errors import Site, UnknownOperatorError, call_site, listing
+from paramreg.errors import UnknownOperatorError, call_site, listing
 from paramreg.ops import lookup
-from paramreg.registry.rules import Step
+from paramreg.registry import Registry, Request, Step
+from paramreg.registry.parameter import as_tags, conflict
 
 __all__ = ["ExtractPredictorNet", "ModelHelper"]
 
@@ -43,8 +44,9 @@ def _in_scope(params: list[Any], namescope: str | None) -> list[Any]:
 class ModelHelper:
     """Builds `net`, and in `param_init_net` the operators that initialize its parameters.
 
-    Operators are methods. With `param_model`, two models have the same parameters and init net,
-    and each has its own gradients.
+    Operators are methods. `registry` declares the parameters, with their aliases and source
+    lines. With `param_model`, two models have the same registry and init net, and each has its
+    own gradients.
     """
 
     def __init__(
@@ -66,7 +68,7 @@ class ModelHelper:
         self.param_to_grad: dict[Any, Any] = source.param_to_grad if source else {}
         self._computed_params: list[Any] = source._computed_params if source else []
         self._parameters_info: dict[Any, ParameterInfo] = source._parameters_info if source else {}
-        self._requests: RequestLog = source._requests if source else RequestLog()
+        self.registry: Registry = source.registry if source else Registry()
         #: What this model, and no other, sets gradients on.
         self._own_info: dict[str, ParameterInfo] = {}
         self.weights: list[Any] = []
@@ -97,32 +99,26 @@ class ModelHelper:
         """
         steps: tuple[Step, ...] = ()
         if isinstance(param_name, core.BlobReference):
-            path, own = "", str(param_name)
+            asked = str(param_name)
         elif isinstance(param_name, str):
-            path, steps = parameter_sharing_context.resolve(own := param_name)
+            asked, steps = parameter_sharing_context.resolve(param_name)
         else:
             raise Caffe2TypeError(f"A parameter's name is a string or a blob, not {param_name!r}.")
-        name = (steps[-1].result if steps else path) + own
-        site, tags = call_site(), _as_tags(tags)
+        name, tags = steps[-1].result if steps else asked, _as_tags(tags)
+        request = Request(asked, steps, call_site(), (), tags=as_tags(map(str, tags)))
         info = self._parameters_info.get(name)
         if info is None:
             info = self._create(name, shape, initializer, tags)
-        elif info.shape is not None and info.shape != shape:
-            self._require_same_shape(name, path + own, shape, site)
-        self._requests.note(name, path + own, steps, site, tags)
+            declare(self.registry, declaration(name, info, self.param_init_net.made_by), request)
+            self.AddParameter(info.blob, tags)
+            return info.blob
+        if info.shape is not None and info.shape != shape:
+            old, new = dimensions(info.shape), None if shape is None else dimensions(shape)
+            if old != new:
+                error = conflict(self.registry[name], request, "shapes", old, new)
+                raise Caffe2SharingError(str(error))
+        request_again(self.registry, name, request)
         return info.blob
-
-    def _require_same_shape(self, name: str, asked: str, shape: Any, site: Site) -> None:
-        info = self._parameters_info[name]
-        old, new = dimensions(info.shape), None if shape is None else dimensions(shape)
-        if old != new:
-            calls = self._requests.by_parameter().get(name)
-            first = f"created at {calls[0].site}" if calls else "created"
-            raise Caffe2SharingError(
-                f"Two requests for the parameter {info.name!r} differ in shape:\n"
-                f"  {info.name}  {old}  {first}\n  {asked}  {new}  requested at {site}\n"
-                "Give both the same shape, or give one another name or scope."
-            )
 
     def _create(
         self, name: str, shape: Any, initializer: Any, tags: tuple[str, ...]
@@ -141,7 +137,6 @@ class ModelHelper:
             chosen = (optimizers[tag] for tag in (*tags, DEFAULT_OPTIM) if tag in optimizers)
             info.optimizer = next(chosen, None)
         self._parameters_info[name] = self._own_info[name] = info
-        self.AddParameter(info.blob, tags)
         return info
 
     def AddParameter(self, param: core.BlobReference, tags: Any = None) -> None:
@@ -149,12 +144,19 @@ class ModelHelper:
         if not isinstance(param, core.BlobReference):
             raise Caffe2AssertionError(f"A parameter is a BlobReference, not {param!r}.")
         tags = _as_tags(tags)
+        self._declare(param, tags)
         is_computed = ParameterTags.COMPUTED_PARAM in tags
         (self._computed_params if is_computed else self.params).append(param)
         if ParameterTags.WEIGHT in tags:
             self.weights.append(param)
         if ParameterTags.BIAS in tags:
             self.biases.append(param)
+
+    def _declare(self, param: core.BlobReference, tags: tuple[str, ...] = ()) -> None:
+        """Give the registry a parameter that did not come from `create_param`."""
+        if (name := str(param)) not in self.registry.blobs:
+            request = Request(name, (), call_site(), (), tags=as_tags(map(str, tags)))
+            declare(self.registry, declaration(name, None, self.param_init_net.made_by), request)
 
     def get_param_info(self, param: Any) -> ParameterInfo | None:
         """What is known of a parameter, with this model's gradient."""
@@ -203,6 +205,7 @@ class ModelHelper:
         info = self.get_param_info(param)
         if info is None:
             blob = param if isinstance(param, core.BlobReference) else core.BlobReference(param)
+            self._declare(blob)
             info = ParameterInfo(len(self._parameters_info), blob)
             self._parameters_info[info.name] = self._own_info[info.name] = info
         return info

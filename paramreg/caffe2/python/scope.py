@@ -7,13 +7,13 @@ from typing import Any
 
 from paramreg.caffe2.errors import Caffe2AssertionError, require
 from paramreg.caffe2.proto import caffe2_pb2
+from paramreg.registry.rules import caffe2_scope
 
 _NAMESCOPE_SEPARATOR = "/"
-_name: ContextVar[str] = ContextVar("caffe2_name_scope", default="")
 _device: ContextVar[Any] = ContextVar("caffe2_device_scope", default=None)
 
 #: The prefix of new blob names: empty, or ending in a slash.
-CurrentNameScope = _name.get
+CurrentNameScope = caffe2_scope.get
 #: The `DeviceOption` of new operators, or None.
 CurrentDeviceScope = _device.get
 
@@ -23,12 +23,12 @@ def NameScope(prefix: str | None, reset: bool = False) -> Iterator[None]:
     """Puts `prefix` before the blob names made inside. `reset` drops the enclosing scopes."""
     if prefix is not None and not isinstance(prefix, str):
         raise Caffe2AssertionError(f"NameScope takes a string, not {prefix!r}.")
-    outer = "" if reset else _name.get()
-    token = _name.set(outer + prefix + _NAMESCOPE_SEPARATOR if prefix else outer)
+    outer = "" if reset else caffe2_scope.get()
+    token = caffe2_scope.set(outer + prefix + _NAMESCOPE_SEPARATOR if prefix else outer)
     try:
         yield
     finally:
-        _name.reset(token)
+        caffe2_scope.reset(token)
 
 
 def DeviceScope(scope: Any, node_name: str | None = None) -> AbstractContextManager[None]:

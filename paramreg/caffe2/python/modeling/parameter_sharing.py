@@ -4,112 +4,60 @@ Unlike the native rules, these match scopes only, and they redirect a rule's tar
 not the rest of the path.
 """
 
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 
 from paramreg.caffe2.errors import Caffe2AssertionError
 from paramreg.caffe2.python import scope
-from paramreg.errors import SharingError, UnusedSharingWarning, call_site, did_you_mean, warn
-from paramreg.registry.rules import Rule, Step
+from paramreg.errors import SharingError, UnusedSharingWarning, call_site, warn
+from paramreg.registry import rules
+from paramreg.registry.rules import ANY_PARAMETER, Rule, RuleSet, Step, caffe2_rules
 
 
 class Caffe2SharingError(SharingError, Caffe2AssertionError):
     """A `SharingError` that is also the `AssertionError` that Caffe2 raises."""
 
 
-def _as_scope(path: str) -> str:
-    return path if not path or path.endswith("/") else path + "/"
+def _target(rule: Rule) -> str:
+    """The scope that a rule leads to."""
+    return rule.scope + rule.target + "/" * bool(rule.target)
 
 
-def _prefixes(path: str) -> Iterator[str]:
-    """The scopes that enclose `path`, longest first."""
-    end = len(path)
-    while end >= 0:
-        end = path.rfind("/", 0, end)
-        yield path[: end + 1]
-
-
-class _Block:
-    """The rules in force inside one `ParameterSharing` block."""
-
-    def __init__(self, own: list[Rule], outer: "_Block | None") -> None:
-        self.own, self.outer = own, outer
-        self._rules: dict[str, Rule] = dict(outer._rules) if outer else {}
-        self._rules.update({_as_scope(rule.scope + rule.source): rule for rule in own})
-        self._routes: dict[str, tuple[Step, ...]] = {}
-        self._seen: dict[str, None] = {}
-        for target in dict.fromkeys(rule.scope + rule.target for rule in own):
-            self._follow(_as_scope(target))  # Finds cycles now.
-
-    def _follow(self, path: str) -> tuple[Step, ...]:
-        """Each rule that redirects the scope `path`, with the scope that it leads to."""
-        steps: dict[Rule, str] = {}
-        rest = ""
-        while (source := next((p for p in _prefixes(path) if p in self._rules), None)) is not None:
-            rule = self._rules[source]
-            target = _as_scope(rule.scope + rule.target)
-            if target == source:
-                break
-            if rule in steps:
-                cycle = "; ".join(f"{rule} at {rule.site}" for rule in steps)
-                raise Caffe2SharingError(
-                    f"These sharing rules form a cycle: {cycle}. Remove one of them."
-                )
-            path, rest = target, path[len(source) :] + rest
-            steps[rule] = path + rest
-        return tuple(map(Step._make, steps.items()))
-
-    def route(self, path: str, name: str) -> tuple[Step, ...]:
-        """The redirections of the scope `path`, in which the parameter `name` is requested."""
-        block: _Block | None = self
-        while block:
-            block._seen[path + name] = None
-            block = block.outer
-        steps = self._routes.get(path)
-        if steps is None:
-            steps = self._routes[path] = self._follow(path)
-            for rule, _ in steps:
-                rule.used = True
-            if steps and (further := self._follow(steps[-1].result)):
-                warn(
-                    f"Parameters in {path!r} go to {steps[-1].result!r} and stay there, as in "
-                    f"Caffe2, although the rule {further[0].rule} sends that scope's own "
-                    f"parameters to {further[-1].result!r}."
-                )
-        return steps
-
-    def complaints(self) -> Iterator[str]:
-        """A message for each of the block's own rules that matched nothing."""
-        for rule in self.own:
-            if not rule.used and rule.source != rule.target:
-                yield (
-                    f"The sharing rule {rule} at {rule.site} matched no parameter."
-                    + self._hint(rule)
-                )
-
-    def _hint(self, rule: Rule) -> str:
-        names = [n.removeprefix(rule.scope) for n in self._seen if n.startswith(rule.scope)]
-        if any(name == rule.source or name.startswith(rule.source + "_") for name in names):
-            return f" Rules match scopes only: wrap the layer in NameScope({rule.source!r})."
-        scopes = {prefix[:-1]: None for name in names for prefix in _prefixes(name) if prefix}
-        return did_you_mean(rule.source, (path for path in scopes if path != rule.target))
-
-
-_block: ContextVar[_Block | None] = ContextVar("caffe2_sharing", default=None)
+def _follow(path: str, sets: Sequence[RuleSet], *, mark: bool) -> list[Step]:
+    """Each rule that redirects the scope `path`, with the scope that it leads to."""
+    steps: dict[Rule, str] = {}
+    rest = ""
+    while step := rules.next_step(path + ANY_PARAMETER, sets, mark):
+        if step.rule in steps:
+            raise Caffe2SharingError(rules.cycle_of(steps))
+        path = _target(step.rule)
+        rest = step.result[len(path) : -len(ANY_PARAMETER)] + rest
+        steps[step.rule] = path + rest
+    return list(map(Step._make, steps.items()))
 
 
 class ParameterSharingContext:
     """The rules that are in force in this thread or task."""
 
     def resolve(self, name: str) -> tuple[str, tuple[Step, ...]]:
-        """The current scope, in which `name` is requested, and its redirections."""
-        path, block = scope.CurrentNameScope(), _block.get()
-        return path, block.route(path, name) if block else ()
+        """The full name that `name` has in the current scope, and the steps that redirect it."""
+        path, sets = scope.CurrentNameScope(), caffe2_rules.get()
+        for ruleset in sets:
+            ruleset.seen[path + name] = True
+        route = _follow(path, sets, mark=True) if sets else []
+        if route and (further := _follow(route[-1].result, sets, mark=False)):
+            warn(
+                f"Parameters in {path!r} go to {route[-1].result!r} and stay there, as in "
+                f"Caffe2, although the rule {further[0].rule} sends that scope's own "
+                f"parameters to {further[-1].result!r}."
+            )
+        steps = tuple([Step(rule, target + name) for rule, target in route])
+        rules.warn_of_native_naming(path + name, steps)
+        return path + name, steps
 
     def get_parameter_name(self, name: str) -> str:
         """The full name of the parameter that `name` means in the current scope."""
-        path, steps = self.resolve(name)
-        return (steps[-1].result if steps else path) + name
+        asked, steps = self.resolve(name)
+        return steps[-1].result if steps else asked
 
 
 parameter_sharing_context = ParameterSharingContext()
@@ -128,16 +76,17 @@ class ParameterSharing:
             raise Caffe2SharingError(
                 f"Rules map scopes to scopes, like {{'b': 'a'}}; got {shared_scopes!r}."
             )
-        self._pairs = [(a.removesuffix("/"), b.removesuffix("/")) for a, b in shared_scopes.items()]
+        self._rules = dict(shared_scopes)
 
     def __enter__(self) -> None:
-        path, site = scope.CurrentNameScope(), call_site()
-        rules = [Rule(path, source, target, site) for source, target in self._pairs]
-        self._block = _Block(rules, _block.get())
-        _block.set(self._block)
+        own = RuleSet(self._rules, scope.CurrentNameScope(), call_site(), scopes_only=True)
+        sets = (*caffe2_rules.get(), own)
+        for target in dict.fromkeys(map(_target, own.rules)):
+            _follow(target, sets, mark=False)  # Finds cycles now.
+        caffe2_rules.set(sets)
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        _block.set(self._block.outer)
-        if failure is None:
-            for complaint in self._block.complaints():
-                warn(complaint, UnusedSharingWarning)
+        *outer, own = caffe2_rules.get()
+        caffe2_rules.set(tuple(outer))
+        for complaint in own.complaints() if failure is None else ():
+            warn(complaint, UnusedSharingWarning)
