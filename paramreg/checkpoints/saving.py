@@ -10,7 +10,7 @@ from paramreg.checkpoints.files import PathLike, as_path
 from paramreg.checkpoints.mappings import ArrayValues
 from paramreg.checkpoints.naming import Rename, chosen, renamer, spellings
 from paramreg.checkpoints.stored import Stored, Table
-from paramreg.errors import FormatError, ParamregError, expect
+from paramreg.errors import FormatError, ParamregError, expect, listing, warn
 from paramreg.registry import Parameter, Role
 from paramreg.registry.derived import View
 from paramreg.registry.values import PendingState, ProcessGroup, Snapshot, as_values, following
@@ -86,6 +86,10 @@ def contents(
     holder = values or ArrayValues(ws, ties)
     snapshot, wanted = holder.snapshot(), chosen(params, holder, lambda n: holder.registry[n].name)
     blobs = [blob for blob in snapshot.blobs.values() if not blob.is_opaque]
+    if quantized := [
+        blob.name for blob in snapshot.blobs.values() if blob.is_opaque and blob.shape
+    ]:
+        warn(f"The checkpoint leaves out the quantized {listing(quantized)}. save_nets keeps them.")
     apply, spelled, table = renamer(rename), spellings(blobs, names), Table()
     tensors: dict[str, Stored] = {}
     owners: dict[str, object] = {}

@@ -10,6 +10,8 @@ from paramreg.graph import UNKNOWN, Graph, Op, TensorType, Versions, fresh_name
 from paramreg.graph.versions import read_from_outside
 from paramreg.model import manifest
 from paramreg.model.usage import Usage
+from paramreg.ops.control.captures import READS, WRITES, without_captures
+from paramreg.ops.control.subnets import rewritten
 from paramreg.ops.fills.given import with_exact_values
 from paramreg.passes import derived, partial
 from paramreg.passes.shapes import infer_blobs, infer_op
@@ -41,6 +43,9 @@ class NetBuilder:
         self.frozen: frozenset[str] = frozenset()
         #: The builder of the model's own net, which this one is or was derived from.
         self.root = self
+        #: What else a failed `transaction` takes its additions back from.
+        self.companions: tuple[dict[str, Any], ...] = ()
+        self._in_branches: dict[str, None] = {}  # The blobs of branches that have ended.
         self._ops: list[Op] = []
         self._is_behind = False  # Whether ties have changed since `_ops` was written.
         self._types: dict[str, TensorType] = {}
@@ -92,6 +97,11 @@ class NetBuilder:
 
     def outside(self, name: str) -> str:
         """The `meaning` of an input that no operator here has made."""
+        if name in self._in_branches and not self.holds_parameter(name):
+            raise UnknownNameError(
+                f"The blob {str(name)!r} exists only inside its branch of a cond. Return it from "
+                "both branches, or compute it before them."
+            )
         if self.registry is None or name in self.registry.names:
             return self.meaning(name)
         hint = did_you_mean(name, [*self.types, *self.requested])
@@ -140,7 +150,8 @@ class NetBuilder:
 
     def unused_name(self, base: str) -> str:
         """`base`, numbered if the net or its registry already has such a blob."""
-        return fresh_name(base, self.types, () if self.registry is None else self.registry.names)
+        registered = () if self.registry is None else self.registry.names
+        return fresh_name(base, self.types, registered, self._in_branches)
 
     def fresh(self, kind: str, position: int) -> str:
         """An unused name for an output of the next operator, in the current scope."""
@@ -156,7 +167,7 @@ class NetBuilder:
         types, ops = self.types, self.ops
         given = tuple([types.get(name) or self.type_of(name) for name in op.inputs])
         results = infer_op(op, given)
-        if len(set(op.outputs)) < len(op.outputs):
+        if len(set(op.outputs)) < len(op.outputs) and READS not in op.args:
             raise ParamregError(f"{op}: two outputs have the same name.")
         stored = list(filter(self.holds_parameter, op.outputs))
         for name in stored:
@@ -197,9 +208,14 @@ class NetBuilder:
         self._types, self._typed, self._snapshot = dict(self.input_types), 0, None
 
     @contextmanager
-    def transaction(self, *others: dict[str, Any]) -> Iterator[None]:
-        """If the block fails, drop what it added here, to the registry and to `others`."""
-        tables: tuple[dict[str, Any], ...] = (self.requested, self.input_types, *others)
+    def transaction(self) -> Iterator[None]:
+        """If the block fails, drop what it added here, to the registry and to `companions`."""
+        tables: tuple[dict[str, Any], ...] = (
+            self.requested,
+            self.input_types,
+            self._in_branches,
+            *self.companions,
+        )
         length, sizes = len(self._ops), [len(table) for table in tables]
         try:
             with nullcontext() if self.registry is None else self.registry.transaction():
@@ -210,6 +226,18 @@ class NetBuilder:
                     table.popitem()
             self.truncate(length)
             raise
+
+    @contextmanager
+    def branch(self) -> Iterator[list[Op]]:
+        """Move the operators that the block adds to a list. Their blobs end with the block."""
+        start, outer, ops = len(self._ops), dict(self.types), list[Op]()
+        yield ops
+        ops += self.ops[start:]
+        self._in_branches |= dict.fromkeys(
+            self.types.keys() - outer.keys() - self.input_types.keys()
+        )
+        self._ops, self._types = self._ops[:start], self.input_types | outer
+        self._typed, self._snapshot = start, None
 
     def derive(self, name: str, ops: Iterable[Op], outputs: Sequence[str] = ()) -> "NetBuilder":
         """A builder on the same registry and inputs, with other operators."""
@@ -286,7 +314,7 @@ class NetBuilder:
         inputs = (*data, *[name for name in read if name not in data])
         if self.registry is None and set(inputs) <= set(graph.inputs):
             inputs = graph.inputs  # As the file that it came from listed them.
-        ops = tuple([with_exact_values(op) if "values" in op.args else op for op in ops])
+        ops = tuple(without_captures(_with_exact_values(ops), graph.outputs))
         graph = graph.holding(ops, inputs)
         if self.registry is None:
             return graph, None
@@ -325,7 +353,17 @@ class NetBuilder:
             inputs = tuple(map(meaning, asked))
             moved = dict(zip(op.inputs, inputs))
             outputs = tuple([moved.get(name) or meaning(name) for name in op.outputs])
+            if READS in op.args:  # It may read and write one parameter under several names.
+                moved = dict(zip(op.args[READS], inputs))
+                outputs = (
+                    *map(moved.get, op.args[WRITES], outputs),
+                    *outputs[len(op.args[WRITES]) :],
+                )
             ops.append(
                 op._replace(inputs=inputs, outputs=outputs, via=() if inputs == asked else asked)
             )
         return derived.with_fitting_zero_biases(ops, self._parameter_types())
+
+
+def _with_exact_values(ops: Iterable[Op]) -> list[Op]:
+    return [rewritten(with_exact_values(op), _with_exact_values) if op.args else op for op in ops]

@@ -8,7 +8,7 @@ from typing import Any
 from paramreg import init
 from paramreg.arrays import as_dtype, as_shape
 from paramreg.errors import ParamregError, SharingError, Site, call_site, expect, listing
-from paramreg.graph import Graph, TensorType, Versions
+from paramreg.graph import Graph, Op, TensorType
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.versions import read_from_outside
 from paramreg.init import Initializer
@@ -19,7 +19,6 @@ from paramreg.model.gradients import Gradient, known_blobs
 from paramreg.model.info import ParameterInfo
 from paramreg.model.init_net import InitNetBuilder
 from paramreg.model.net import Blobs, Net, net_of
-from paramreg.ops import OPERATORS, Operator
 from paramreg.passes import partial
 from paramreg.registry import Parameter, ParameterType, Registry, Request, Role, table
 from paramreg.registry.derived import Reparameterization, View
@@ -59,6 +58,11 @@ class ModelHelper:
         self.gradients: Mapping[str, Gradient] = {}
         #: Internal: where each full layer name was first used.
         self.layer_sites: dict[str, Site] = {}
+        #: Internal: the outputs of the predict net that it was loaded from, if it was.
+        self.file_outputs: tuple[str, ...] | None = None
+        #: Internal: the operators without outputs in the init net that it was loaded from.
+        self.file_setup: tuple[Op, ...] = ()
+        self.net.builder.companions = self.param_init_net.builder.requested, self.layer_sites
         self._frozen_for_gradients: set[str] = set()
 
     def input(self, name: str, shape: Any, dtype: Any = "float32") -> BlobReference:
@@ -75,17 +79,8 @@ class ModelHelper:
         """The full names of the outputs: those assigned here, else the results nothing reads."""
         if self.net.builder.header.outputs:
             return list(self.net.builder.header.outputs)
-        versions = Versions(
-            op for op in self.net.builder.graph(lowered=False).ops if not op.is_gradient
-        )
-        read = {value for reads in versions.reads for value in reads}
-        unread = []
-        for op, writes in zip(versions.ops, versions.writes):
-            slots = OPERATORS.get(op.type, Operator).signature()[1]
-            for position, (name, value) in enumerate(zip(op.outputs, writes)):
-                is_result = position >= len(slots) or slots[position].mark in ("", "+", "*")
-                if is_result and value not in read and versions.final[name] == value:
-                    unread.append(name)
+        ops = self.net.builder.graph(lowered=False).ops
+        unread = partial.results_of(op for op in ops if not op.is_gradient)
         return [name for name in unread if not self.net.builder.holds_parameter(name)]
 
     @outputs.setter
@@ -290,7 +285,7 @@ class ModelHelper:
 
     def transaction(self) -> AbstractContextManager[None]:
         """Internal: a block that leaves the model and its registry as they were if it fails."""
-        return self.net.builder.transaction(self.param_init_net.builder.requested, self.layer_sites)
+        return self.net.builder.transaction()
 
     def frozen_parameters(self) -> set[str]:
         """Internal: the canonical names of what `freeze` keeps as it is."""

@@ -12,11 +12,12 @@ from paramreg.errors import ParamregError, ShapeError, call_site, did_you_mean, 
 from paramreg.graph import UNKNOWN, DType, Graph, Op, TensorType, Versions
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.versions import read_from_outside
-from paramreg.model import manifest
+from paramreg.model import branches, manifest
 from paramreg.model.blob import BlobReference, as_names, full_name, name_in
 from paramreg.model.builder import NetBuilder
 from paramreg.ops import OPERATORS, Operator, lookup
 from paramreg.ops.base import check_argument_names
+from paramreg.ops.control.captures import with_captures
 from paramreg.ops.fills.given import given_ops
 from paramreg.passes import partial
 from paramreg.proto import schema
@@ -177,6 +178,14 @@ class Net:
             self.builder.append(op._replace(site=site))
         return BlobReference(name, self)
 
+    def cond(self, flag: str, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """What `then` builds if the bool `flag` is true when the net runs, else `otherwise`.
+
+        Both functions are called once, now. They return a blob, or a tuple of blobs, alike in
+        dtype and shape. Their other blobs exist only inside their branch.
+        """
+        return branches.cond(self, flag, then, otherwise)
+
     def clone_partial(
         self, name: str, inputs: Blobs | Mapping[str, str], outputs: Blobs
     ) -> tuple["Net", list[BlobReference]]:
@@ -226,9 +235,10 @@ class Net:
         known = {} if described is None else manifest.types(described)
         net = Net(graph.name)
         net.builder.header = replace(graph, ops=())
-        for name in (*graph.inputs, *read_from_outside(graph.ops)):
+        ops = with_captures(graph.ops, graph.inputs)
+        for name in (*graph.inputs, *read_from_outside(ops)):
             net.builder.declare_input(name, known.get(name, UNKNOWN))
-        net.builder.extend(graph.ops)
+        net.builder.extend(ops)
         return net
 
 

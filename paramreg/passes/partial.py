@@ -1,11 +1,13 @@
 """Parts of nets: partial clones, and what a net needs outside training."""
 
+import functools
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from paramreg.errors import UnknownNameError, did_you_mean
 from paramreg.graph import Op, Versions, fresh_name
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.control.captures import CONTROL_FLOW, LISTED, READS, WRITES, subnets
+from paramreg.ops.control.subnets import rewritten
 
 
 def final_value(versions: Versions, name: str) -> int:
@@ -97,7 +99,10 @@ def hold_still(ops: Sequence[Op], frozen: Container[str], taken: Collection[str]
     read = {name for op in ops for name in op.inputs}
     held = []
     for op in ops:
-        if any(name in frozen for name in op.outputs):
+        if READS in op.args and any(name in frozen for name in op.outputs):
+            inner = {name for name, blob in zip(op.args[WRITES], op.outputs) if blob in frozen}
+            op = rewritten(op, functools.partial(hold_still, frozen=inner, taken=taken))
+        elif any(name in frozen for name in op.outputs):
             tested = for_testing(op)
             dropped = set(op.outputs) - set(tested.outputs)
             if not any(name in read and name not in frozen for name in dropped):

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from google.protobuf import text_format
 
 import paramreg as pr
 from paramreg import init, layers, optim, visit
+from paramreg.errors import ParamregWarning
+from paramreg.formats.nets.saving import save_predictor
 from paramreg.proto import schema
 from tests.support.peers import run_in_caffe2
 
@@ -182,8 +185,6 @@ def test_a_bad_file_is_named_with_its_cause(init_text, predict_text, message, tm
 
 
 def test_a_seeded_fill_gives_caffe2s_values(caffe2, tmp_path):
-    from google.protobuf import text_format
-
     own_seed = fill("b", [2], kind="GaussianFill").replace(
         "output", "device_option { random_seed: 9 } output"
     )
@@ -259,3 +260,56 @@ def test_a_net_without_weights_may_have_an_empty_init_net(tmp_path):
     load(tmp_path, "", 'op { type: "Relu" input: "x" output: "y" }')
     model, ws = pr.load_nets(tmp_path)
     assert ws.run(model.net, {"x": np.float32([-1, 2])}, "y")["y"].tolist() == [0, 2]
+
+
+ODD_INIT = (
+    WEIGHTS
+    + fill("spare_w", [2, 2], [1, 0, 0, 1])
+    + r"""op { type: "Int8GivenIntTensorFill" output: "q" arg { name: "shape" ints: 1 }
+               arg { name: "values" ints: 7 } arg { name: "Y_scale" f: 0.5 } }
+          op { type: "NovelFill" output: "table" }
+          op { type: "Pin" input: "table" }"""
+)
+ODD_PREDICT = (
+    FC
+    + """op { type: "Watch" input: "y" }
+         op { type: "FC" input: ["y", "spare_w", "b"] output: "unread" }
+         op { type: "Print" input: "unread" }
+         op { type: "Novel" input: ["y", "q", "table"] output: "z" }
+         op { type: "Watch" input: "z" }
+         external_output: "z" """
+)
+
+
+def saved_ops(folder, model, ws, outputs):
+    paths = pr.save_nets(folder, model, ws, outputs=outputs)
+    return [list(schema.NetDef.FromString(path.read_bytes()).op) for path in paths]
+
+
+@pytest.mark.parametrize("by_way_of_a_predictor", [False, True])
+def test_whatever_loads_saves_whole(tmp_path, by_way_of_a_predictor):
+    model, ws = load(tmp_path, ODD_INIT, ODD_PREDICT)
+    if by_way_of_a_predictor:
+        save_predictor(tmp_path / "a.minidb", model, ws, outputs=model.outputs)
+        model, ws = pr.load_nets(tmp_path / "a.minidb")
+    model.net.Relu("y")
+    for ops, text in zip(saved_ops(tmp_path / "out", model, ws, "z"), (ODD_INIT, ODD_PREDICT)):
+        assert ops == list(text_format.Parse(text, schema.NetDef()).op)
+
+
+def test_a_cut_net_keeps_only_the_unknown_operators_that_act_on_its_part(tmp_path):
+    model, ws = load(tmp_path, ODD_INIT, ODD_PREDICT)
+    model.outputs = ["y"]
+    ops = saved_ops(tmp_path / "out", model, ws, model.outputs)[1]
+    assert [op.type for op in ops] == ["FC", "Watch"]
+
+
+def test_a_net_without_outputs_saves(tmp_path):
+    model, ws = load(tmp_path, W, 'op { type: "Send" input: ["x", "w"] }')
+    init_ops, ops = saved_ops(tmp_path / "out", model, ws, model.outputs)
+    assert [op.type for op in init_ops + ops] == ["GivenTensorFill", "Send"]
+
+
+def test_a_checkpoint_says_that_it_leaves_out_quantized_weights(tmp_path):
+    with pytest.warns(ParamregWarning, match="quantized 'q'"):
+        pr.save_checkpoint(tmp_path / "a.npz", load(tmp_path, ODD_INIT, ODD_PREDICT)[1])

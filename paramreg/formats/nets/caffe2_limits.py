@@ -1,10 +1,13 @@
 """What real Caffe2 needs of a net, and what it cannot run."""
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from paramreg.graph import Op, TensorType
 from paramreg.ops import OPERATORS, Operator
-from paramreg.ops.control.captures import CONTROL_FLOW
+from paramreg.ops.control.captures import CONTROL_FLOW, READS, subnets
+from paramreg.ops.control.subnets import rewritten
+from paramreg.passes.shapes import with_types
 
 _MOVES = {"Alias", "Concat", "ConstantFill", "Copy", "ExpandDims", "Flatten", "FlattenToVec"}
 _MOVES |= {"Gather", "Reshape", "Shape", "Split", "Squeeze", "StopGradient"}
@@ -38,7 +41,27 @@ _IN_PLACE |= {"Squeeze", "StopGradient", "Sub", "Sum", "Tanh"}
 _NEED_INT32_LABELS = frozenset({"Accuracy", "LabelCrossEntropy", "SoftmaxWithLoss"})
 
 
-def out_of_place(ops: Iterable[Op], unused_name: Callable[[str], str]) -> Iterator[Op]:
+def fitted(
+    ops: Sequence[Op], types: Mapping[str, TensorType], unused_name: Callable[[str], str]
+) -> Iterator[Op]:
+    """`ops`, and their nested nets, in the form that Caffe2 needs."""
+    for op, inputs in with_types(_out_of_place(ops, unused_name), dict(types), strict=False):
+        inner = dict(zip(op.args.get(READS, ()), inputs))
+        fit = functools.partial(fitted, types=inner, unused_name=unused_name)
+        yield rewritten(_spelled_out(op, inputs), fit)
+
+
+def obstacles(ops: Sequence[Op], types: Mapping[str, TensorType]) -> Iterator[str]:
+    """Why real Caffe2 would refuse `ops`, or their nested nets."""
+    for op, inputs in with_types(ops, dict(types), strict=False):
+        if READS in op.args:
+            for net in subnets(op).values():
+                yield from obstacles(net.ops, dict(zip(op.args[READS], inputs)))
+        else:
+            yield from _obstacles(op, inputs)
+
+
+def _out_of_place(ops: Iterable[Op], unused_name: Callable[[str], str]) -> Iterator[Op]:
     """`ops`, where one that overwrites its input reads a copy, unless Caffe2 allows that of it."""
     for index, op in enumerate(ops):
         definition = OPERATORS.get(op.type)
@@ -50,7 +73,7 @@ def out_of_place(ops: Iterable[Op], unused_name: Callable[[str], str]) -> Iterat
         yield op
 
 
-def spelled_out(op: Op, inputs: tuple[TensorType, ...]) -> Op:
+def _spelled_out(op: Op, inputs: tuple[TensorType, ...]) -> Op:
     """A convolution with its kernel size, which Caffe2 does not take from the weight."""
     if op.type in ("Conv", "ConvTranspose") and not any(n.startswith("kernel") for n in op.args):
         shape = inputs[1].shape
@@ -65,8 +88,8 @@ def in_caffe2(op: Op) -> bool:
     return OPERATORS.get(op.type, Operator).in_caffe2
 
 
-def obstacles(op: Op, inputs: tuple[TensorType, ...]) -> Iterator[str]:
-    """Why real Caffe2 would refuse a node."""
+def _obstacles(op: Op, inputs: tuple[TensorType, ...]) -> Iterator[str]:
+    """Why real Caffe2 would refuse one node."""
     if not in_caffe2(op):
         yield f"it has no operator {op.type}"
     elif op.type in OPERATORS:

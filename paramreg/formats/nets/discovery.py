@@ -18,9 +18,8 @@ from paramreg.init import Half, Initializer
 from paramreg.init.base import Recorded, with_stream
 from paramreg.model import ModelHelper, manifest
 from paramreg.ops import OPERATORS
-from paramreg.ops.control.captures import READS, with_captures
+from paramreg.ops.control.captures import with_captures
 from paramreg.passes import derived
-from paramreg.passes.partial import results_of
 from paramreg.passes.shapes import infer_blobs, infer_values
 from paramreg.proto.convert import op_from_proto
 from paramreg.registry import Parameter, ParameterType, Request, Role
@@ -85,6 +84,9 @@ def build_model(init: NetFile, predict: NetFile, input_shapes: Mapping[str, Any]
         input_types[name] = kind
     with files.reading(predict.path):
         _add_operators(model, predict, versions, input_types, outside)
+    if not any(op.is_gradient or op.type.endswith("Gradient") for op in predict.graph.ops):
+        model.file_outputs = tuple(model.outputs)
+    model.file_setup = tuple(op for op in init.graph.ops if not op.outputs)
     return model
 
 
@@ -199,8 +201,6 @@ def _add_operators(
     outputs = tuple(name for name in dict.fromkeys(graph.outputs) if name in known)
     if graph.outputs and not outputs:
         raise FormatError(f"No operator computes its outputs, {listing(graph.outputs)}.")
-    if not outputs and any(READS in op.args for op in ops):
-        outputs = tuple(name for name in results_of(ops) if name not in registry)
     model.adopt_graph(replace(graph, ops=tuple(ops), outputs=outputs), inputs)
     if all(op.type in OPERATORS for op in ops):  # Any other net loads just to be looked at.
         infer_blobs(model.net.ops, {**inputs, **model.net.stored_types()})

@@ -10,6 +10,7 @@ from paramreg.checkpoints import files, minidb
 from paramreg.checkpoints.records import Bytes, first_key
 from paramreg.errors import FormatError, listing
 from paramreg.graph import Array, Graph, Op, Versions, fresh_name
+from paramreg.graph.versions import written_by
 from paramreg.ops.fills.given import given_ops
 from paramreg.proto.convert import graph_from_proto, graph_to_proto
 from paramreg.proto.schema import message_class
@@ -107,18 +108,19 @@ def write_predictor(
     values: Iterable[tuple[str, Array]],
     inputs: Sequence[str],
     outputs: Sequence[str],
+    setup: Sequence[Op] = (),
 ) -> None:
-    """Write a file for Caffe2's `prepare_prediction_net`, atomically."""
+    """Write a file for Caffe2's `prepare_prediction_net`, atomically. `setup` runs after Load."""
     values = list(values)
     names = tuple(name for name, _ in values)
     reader = (KEYS.PREDICTOR_DBREADER,)
     loads = (Op("Load", reader, names),) if names else ()
     fed = tuple(name for name in inputs if name not in names)
     fills = tuple(Op("ConstantFill", (), (name,), {"shape": (1,), "value": 0.0}) for name in fed)
-    declared = tuple(dict.fromkeys((*inputs, *names)))
+    declared = tuple(dict.fromkeys((*inputs, *names, *written_by(setup))))
     nets = {
         KEYS.PREDICT_INIT_NET_TYPE: Graph("predict-init", fills),
-        KEYS.GLOBAL_INIT_NET_TYPE: Graph("global-init", loads, reader, names),
+        KEYS.GLOBAL_INIT_NET_TYPE: Graph("global-init", (*loads, *setup), reader, names),
         KEYS.PREDICT_NET_TYPE: replace(
             predict, name=predict.name or "predict", inputs=declared, outputs=tuple(outputs)
         ),

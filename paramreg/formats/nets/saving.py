@@ -10,14 +10,18 @@ from paramreg.checkpoints import files
 from paramreg.checkpoints.files import PathLike
 from paramreg.errors import ParamregError, listing, warn
 from paramreg.formats.nets import caffe2_limits, net_file, predictor
-from paramreg.graph import Graph, Op
+from paramreg.graph import Graph, Op, Versions
+from paramreg.graph.versions import read_from_outside
 from paramreg.init.base import init_ops
 from paramreg.model import ModelHelper, manifest
+from paramreg.model.builder import NetBuilder
+from paramreg.model.gradients import known_blobs
 from paramreg.model.init_net import first_value_ops
 from paramreg.model.net import Blobs
-from paramreg.ops.control.captures import without_captures
+from paramreg.ops import OPERATORS
+from paramreg.ops.emit import is_temporary
 from paramreg.ops.fills.given import given_ops, with_exact_values
-from paramreg.passes.shapes import with_types
+from paramreg.passes import partial
 from paramreg.proto import schema
 from paramreg.proto.convert import append_ops
 from paramreg.registry import Parameter, ParameterTags, Registry, Role
@@ -37,7 +41,8 @@ def save_nets(
 
     The predict net computes `outputs` in test mode. The init net holds the parameters that it
     needs and all COMPUTED ones: their values in `ws`, or without `ws` their initializers. Real
-    Caffe2 runs both, or a warning says why not.
+    Caffe2 runs both, or a warning says why not. A loaded net is saved whole, unless `outputs`
+    leaves out one of its own.
     """
     graph, described, parameters = _exported(model, ws, outputs)
     registry = model.registry
@@ -59,6 +64,7 @@ def save_nets(
             rounded.extend(parameter.name for op in ops if "paramreg_exact" in op.args)
             foreign.extend(parameter.name for op in ops if not caffe2_limits.in_caffe2(op))
             yield ops
+        yield _setup(model, parameters)
 
     of_init, digest = _init_manifest(model, parameters), net_file.digest(graph)
     described.seal.CopyFrom(schema.Seal(kind="PREDICT", predict_digest=digest))
@@ -87,11 +93,13 @@ def save_predictor(path: PathLike, model: ModelHelper, ws: Workspace, *, outputs
     described.ClearField("parameters")
     described.MergeFrom(_init_manifest(model, parameters))
     graph = replace(graph, args={**graph.args, manifest.ARGUMENT: described.SerializeToString()})
-    names = [name for p in parameters for name in (p.name, p.master) if name]
-    inputs = [name for name in graph.inputs if name not in names]
+    names = [name for p in parameters if not p.is_opaque for name in (p.name, p.master) if name]
+    fills = [op for p in parameters if p.is_opaque for op in first_value_ops(model.registry, p)]
+    inputs = [name for name in graph.inputs if name not in model.registry]
     snapshot = ws.snapshot()
     values = ((name, whole_value(snapshot, name)) for name in names)
-    predictor.write_predictor(path, graph, values, inputs, list(graph.outputs))
+    setup = [*fills, *_setup(model, parameters)]
+    predictor.write_predictor(path, graph, values, inputs, list(graph.outputs), setup)
 
 
 def _exported(
@@ -102,22 +110,58 @@ def _exported(
         raise ParamregError("Saving takes a path, a model and its workspace, in that order.")
     if ws is not None and ws.registry is not model.registry:
         raise ParamregError(f"The workspace holds another registry than that of {model.name!r}.")
-    builder = model.predict_net(outputs).builder
-    ops = list(caffe2_limits.out_of_place(builder.ops, builder.unused_name))
+    builder = _predict_net(model, outputs)
+    types = {name: builder.type_of(name) for name in builder.requested} | builder.input_types
+    ops = caffe2_limits.fitted(builder.ops, types, builder.unused_name)
     builder = builder.derive(builder.header.name, ops, builder.header.outputs)
     graph, described = builder.exported()
     needed = builder.stored_types()
-    typed = list(with_types(graph.ops, {**builder.input_types, **needed}, strict=False))
-    obstacles = dict.fromkeys(why for node in typed for why in caffe2_limits.obstacles(*node))
+    plain = builder.lowered(builder.ops, factored=False)
+    obstacles = dict.fromkeys(caffe2_limits.obstacles(plain, builder.input_types | needed))
     if obstacles:
         warn(f"Real Caffe2 cannot run the predict net: {'; '.join(obstacles)}.")
-    ops = [caffe2_limits.spelled_out(*node) for node in typed]
-    graph = replace(graph, ops=tuple(without_captures(ops, graph.outputs)))
     declared = [model.registry.blobs[name] for name in model.net.stored_types()]
     parameters = [p for p in declared if p.name in needed or ParameterTags.COMPUTED in p.tags]
     owners = {p.name for p in parameters}
     saved = [p for p in parameters if p.role is not Role.MASTER or p.owner not in owners]
     return graph, schema.Manifest.FromString(described), saved
+
+
+def _predict_net(model: ModelHelper, outputs: Blobs) -> NetBuilder:
+    """What `outputs` need. Of a loaded net, also what a file holds beside that.
+
+    With all of the file's outputs, that is every operator. With fewer, it is each unknown
+    operator without outputs whose inputs are still there, since it can only act on them.
+    """
+    if model.file_outputs is None:
+        return model.predict_net(outputs).builder
+    source, names = model.net.builder, known_blobs(model.net, outputs)
+    is_whole = set(model.file_outputs) <= set(names)
+    if names or not is_whole:
+        model.predict_net(outputs)  # It refuses outputs that cannot be saved.
+    tested = list(map(partial.for_testing, source.graph(lowered=False).ops))
+    lost = (read_from_outside(tested).keys() & source.types.keys()) - source.input_types.keys()
+    versions = Versions(partial.without(tested, gone=lost, gradients=True) if lost else tested)
+    kept = set(versions.ancestors(versions.final[name] for name in names if name in versions.final))
+    present = {value for place in kept for value in versions.reads[place] + versions.writes[place]}
+    for place, op in enumerate(versions.ops):
+        is_loaded = (
+            op.site is None and not op.is_gradient and not any(map(is_temporary, op.outputs[:1]))
+        )
+        acts = not op.outputs and op.type not in OPERATORS
+        if is_loaded and (is_whole or (acts and present.issuperset(versions.reads[place]))):
+            kept.add(place)
+    ops = [versions.ops[place] for place in sorted(kept)]
+    return source.derive(model.name or "predict", ops, names)
+
+
+def _setup(model: ModelHelper, parameters: list[Parameter]) -> list[Op]:
+    """The operators without outputs that the model's init net had, if their inputs are saved."""
+    saved = {parameter.name for parameter in parameters}
+    for op in model.file_setup:
+        if not saved.issuperset(op.inputs):
+            warn(f"The init net is saved without {op}, whose inputs it no longer holds.")
+    return [op for op in model.file_setup if saved.issuperset(op.inputs)]
 
 
 def _needs_values(registry: Registry, parameter: Parameter, ws: Workspace | None) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from paramreg.ops.arguments import Ints, Strings
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.context import Context
 from paramreg.ops.control import subnets as nested
-from paramreg.ops.control.captures import SCOPE, subnets
+from paramreg.ops.control.captures import SCOPE
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import Tensor, require
 
@@ -75,8 +75,21 @@ class _Nesting(Operator):
 
     @functools.cached_property
     def _nets(self) -> dict[str, Any]:
-        graphs = {name: net for name, net in self.args.items() if isinstance(net, Graph)}
-        return {name: nested.compiled_subnet(net) for name, net in graphs.items()}
+        return self._compiled({})
+
+    def _compiled(self, names: Mapping[str, str]) -> dict[str, Any]:
+        return {
+            key: nested.compiled_subnet(net.holding(tuple(op.renamed(names) for op in net.ops)))
+            for key, net in self.args.items()
+            if isinstance(net, Graph)
+        }
+
+    def _merged(self, op: Op) -> dict[str, str]:
+        """One name for all that stand for one written blob, as tied running statistics do."""
+        writes = list(zip(self.paramreg_writes, op.outputs))
+        first = {blob: name for name, blob in reversed(writes)}
+        pairs = (*zip(self.paramreg_reads, op.inputs), *writes)
+        return {name: first[blob] for name, blob in pairs if first.get(blob, name) != name}
 
     def steer(self, blobs: Blobs, call: Callable[..., None], context: Context) -> None:
         """Run the operator. `call` runs one of its nets, by name, on `blobs`."""
@@ -111,23 +124,23 @@ class _Nesting(Operator):
     def run(self, context: Context, *inputs: Array) -> tuple[Array, ...]:
         require(self.paramreg_listed, "does not list the blobs of its nets; use net.cond")
         outputs, live = context.op.outputs, context.environment.blobs or {}
-        before = {name: live.get(b, UNWRITTEN) for name, b in zip(self.paramreg_writes, outputs)}
-        before |= zip(self.paramreg_reads, inputs)
-        blobs, key = dict(before), context.key()
-        wanted = {name for name, is_wanted in zip(self.paramreg_writes, self.wanted) if is_wanted}
+        names = context.remember("names", lambda: self._merged(context.op))
+        nets = context.remember("nets", lambda: self._compiled(names)) if names else self._nets
+        writes = [names.get(name, name) for name in self.paramreg_writes]
+        blobs = {name: live.get(blob, UNWRITTEN) for name, blob in zip(writes, outputs)}
+        for name, value in zip(self.paramreg_reads, inputs):
+            blobs[name] = blobs[names.get(name, name)] = value
+        wanted = {name for name, is_wanted in zip(writes, self.wanted) if is_wanted}
         trace: list[Any] | None = [] if self.wanted[-1] else None
-        runs = itertools.count()
+        key, runs = context.key(), itertools.count()
 
         def call(net: str, *, keep_all: bool = False) -> None:
-            if net in self._nets:
+            if net in nets:
                 environment = replace(context.environment, entropy=(key, next(runs)), blobs=blobs)
-                self._nets[net].run(blobs, None if keep_all else wanted, environment, trace)
+                nets[net].run(blobs, None if keep_all else wanted, environment, trace)
 
         self.steer(blobs, call, context)
-        # After a tie, several names stand for one blob. The one that was written counts.
-        pairs = list(zip(self.paramreg_writes, outputs))
-        written = {blob: blobs[name] for name, blob in pairs if blobs[name] is not before[name]}
-        return (*(written.get(blob, before[name]) for name, blob in pairs), _boxed(trace))
+        return (*map(blobs.__getitem__, writes), _boxed(trace))
 
     def gradient(self, g: Backward) -> Gradients:
         heads = {name: grad for name, grad in zip(self.paramreg_writes, g.grads) if grad}
@@ -147,7 +160,7 @@ class _Nesting(Operator):
         return ()
 
     def for_testing(self, op: Op) -> Op:
-        return nested.holding(op, {n: nested.in_test_mode(net) for n, net in subnets(op).items()})
+        return nested.rewritten(op, nested.in_test_mode)
 
 
 @register_op

@@ -64,7 +64,7 @@ def _captured(op: Op, outside: ChainMap[str, None]) -> Op:
     defined = outside.new_child(dict.fromkeys(asked))
     inner, visible = dict[str, str](), defined
     if op.type == "Do":
-        inner = _bindings(op._replace(inputs=asked))
+        inner = _bindings(_as_asked(op))
         visible = ChainMap({name: None for blob, name in inner.items() if blob in defined})
     nets = {
         name: replace(net, ops=_nested_ops(net.ops, visible, bool(op.via)))
@@ -78,7 +78,7 @@ def _captured(op: Op, outside: ChainMap[str, None]) -> Op:
         read, written = ([outer[n] for n in names if n in outer] for names in (read, written))
     elif op.type not in CONTROL_FLOW:  # It may give its nets blobs of its own making.
         read = [name for name in read if name in defined]
-    outputs = _extended(op.outputs, (name for name in written if not name.endswith(TRACE)))
+    outputs = _extended(_as_asked(op).outputs, (n for n in written if not n.endswith(TRACE)))
     reads = _extended(asked, [*read, *(name for name in outputs if name in defined)])
     inputs = (*op.inputs, *reads[len(asked) :])
     args = {
@@ -88,6 +88,7 @@ def _captured(op: Op, outside: ChainMap[str, None]) -> Op:
         WRITES: tuple(inner.get(name, name) for name in outputs),
         LISTED: (len(op.inputs), len(op.outputs)),
     }
+    outputs = tuple(map(dict(zip(asked, op.inputs)).get, outputs, outputs))
     if op.type in CONTROL_FLOW:
         outputs += ((*outputs, *inputs, op.type)[0] + TRACE,)
     return op._replace(inputs=inputs, outputs=outputs, args=args, via=op.via and reads)
@@ -106,8 +107,19 @@ def _nested_ops(ops: Sequence[Op], outside: ChainMap[str, None], by_alias: bool)
             args = {name: value for name, value in op.args.items() if name != _VIA}
             op = op._replace(args=args, via=_strings(op.args[_VIA]))
         restored.append(op)
-    captured = _captured_ops(restored, outside)
-    return tuple(op._replace(inputs=op.via, via=()) if op.via else op for op in captured)
+    return tuple(map(_as_asked, _captured_ops(restored, outside)))
+
+
+def _as_asked(op: Op) -> Op:
+    """An operator that reads, and updates, each parameter under its requested name."""
+    if not op.via:
+        return op
+    keys = op.args.get(READS, op.inputs), op.args.get(WRITES, op.outputs)
+    outputs = (
+        *map(dict(zip(keys[0], op.via)).get, keys[1], op.outputs),
+        *op.outputs[len(keys[1]) :],
+    )
+    return op._replace(inputs=op.via, outputs=outputs, via=())
 
 
 def _bindings(op: Op) -> dict[str, str]:
@@ -150,7 +162,9 @@ def without_captures(ops: Sequence[Op], results: Iterable[str] | None = None) ->
                 yield Op("Copy", (blob,), (outer[name],), site=op.site)
         inputs, outputs = tuple(map(outer.__getitem__, reads[:n_inputs])), op.outputs[:n_outputs]
         if op.type in ("If", "While"):
-            outputs = _extended(outputs, filter(unlisted.__contains__, op.outputs))
+            outputs = _extended(
+                tuple(dict.fromkeys(outputs)), filter(unlisted.__contains__, op.outputs)
+            )
         names, via = outer, op.via[:n_inputs]
         if op.type == "Do":  # It renames by itself, but takes no blob twice.
             inputs, outputs, via = tuple(dict.fromkeys(inputs)), tuple(dict.fromkeys(outputs)), ()

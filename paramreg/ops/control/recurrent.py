@@ -198,7 +198,9 @@ class RecurrentNetwork(_Recurrent):
         return [g.Sum(part) if len(part) > 1 else next(iter(part), None) for part in parts]
 
     def for_testing(self, op: Op) -> Op:
-        return op._replace(args={**op.args, "step_net": in_test_mode(self._graph)})
+        return op._replace(
+            args={**op.args, "step_net": self._graph.holding(in_test_mode(self._graph.ops))}
+        )
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

@@ -1,8 +1,7 @@
 """The nets that operators hold in their arguments."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from paramreg.errors import FormatError, ParamregError
@@ -70,26 +69,32 @@ def role_of(op: Op, position: int) -> str:
     return next(filter(None, roles), "")
 
 
-def holding(op: Op, nets: Mapping[str, Graph]) -> Op:
-    """A node with other nets, less the outputs that only the old ones wrote."""
-    args = {**op.args, **nets}
-    if WRITES not in args or op.type == "Do":
-        return op._replace(args=args)
-    old, new = (
-        {n for net in held.values() for n in written_by(net.ops)} for held in (subnets(op), nets)
+def rewritten(op: Op, rewrite: Callable[[Sequence[Op]], Iterable[Op]]) -> Op:
+    """An If or the like after `rewrite` of each of its nets, less the outputs that none writes."""
+    if READS not in op.args:
+        return op
+    old = subnets(op)
+    new = {name: net.holding(tuple(rewrite(net.ops))) for name, net in old.items()}
+    before, after = (
+        {n for net in nets.values() for n in written_by(net.ops)} for nets in (old, new)
     )
-    writes, (n_inputs, n_outputs) = args[WRITES], args[LISTED]
-    kept = [place for place, name in enumerate(writes) if name in new or name not in old]
-    args[WRITES] = tuple(writes[place] for place in kept)
-    args[LISTED] = n_inputs, sum(place < n_outputs for place in kept)
+    op = op._replace(args={**op.args, **new})
+    return op if op.type == "Do" else without_outputs(op, before - after)
+
+
+def without_outputs(op: Op, dropped: Container[str]) -> Op:
+    """An If or the like that keeps some blobs of its nets to itself."""
+    writes, (n_inputs, n_outputs) = op.args[WRITES], op.args[LISTED]
+    kept = [place for place, name in enumerate(writes) if name not in dropped]
+    listed = n_inputs, sum(place < n_outputs for place in kept)
+    args = {**op.args, WRITES: tuple(writes[place] for place in kept), LISTED: listed}
     outputs = (*(op.outputs[place] for place in kept), *op.outputs[len(writes) :])
     return op._replace(outputs=outputs, args=args)
 
 
-def in_test_mode(graph: Graph) -> Graph:
-    """A nested net as it runs outside training."""
-    ops = tuple(bind(op).for_testing(op) if op.type in OPERATORS else op for op in graph.ops)
-    return replace(graph, ops=ops)
+def in_test_mode(ops: Sequence[Op]) -> tuple[Op, ...]:
+    """The operators of a nested net as they run outside training."""
+    return tuple(bind(op).for_testing(op) if op.type in OPERATORS else op for op in ops)
 
 
 def compiled(graph: Graph, linked: Collection[str]) -> "StepNet":
