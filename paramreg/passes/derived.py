@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from paramreg.arrays import FLOAT32, FLOAT64, INT64, DType, TensorType, is_float
 from paramreg.graph import Op
 from paramreg.ops.arguments import dtype_code
+from paramreg.ops.control.captures import renamed
+from paramreg.ops.control.subnets import with_nested
 from paramreg.ops.fills.given import conversion
 from paramreg.passes.shapes import infer_op
 from paramreg.registry import Parameter
@@ -274,14 +276,10 @@ class _Lowering:
         return op._replace(inputs=tuple(inputs), via=(), reads_stored=True)
 
 
-def restored(ops: Iterable[Op]) -> list[Op]:
+def restored(ops: Sequence[Op]) -> list[Op]:
     """Operators in the plain form, reading by name again. The definitions stay among them."""
-    return [
-        op
-        if is_definition(op)
-        else op._replace(inputs=tuple(n.removesuffix(MARK) for n in op.inputs))
-        for op in ops
-    ]
+    names = {name: name.removesuffix(MARK) for op in with_nested(ops) for name in op.inputs}
+    return [op if is_definition(op) else renamed(op, names) for op in ops]
 
 
 def with_fitting_zero_biases(ops: list[Op], parameters: Mapping[str, TensorType]) -> list[Op]:

@@ -9,6 +9,7 @@ import pytest
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import brew, core, model_helper, optimizer, workspace
 from paramreg.caffe2.python.net_builder import NetBuilder, ops
+from paramreg.caffe2.python.predictor import mobile_exporter
 from paramreg.errors import ParamregError
 from tests.caffe2.conftest import run_program
 from tests.support.peers import run_in_caffe2
@@ -98,6 +99,42 @@ def bare_branch():
 
 def test_a_branch_works_on_the_blobs_around_it(agrees):
     assert agrees(bare_branch)[0][:2] == [None, None]
+
+
+def cloned_branch():
+    model = model_helper.ModelHelper("outer")
+    then, otherwise = (model_helper.ModelHelper(name) for name in ("then", "else"))
+    then.net.Sqr("x", "y")
+    otherwise.net.Negative("x", "y")
+    brew.cond(model, "flag", ["x", "y"], then, otherwise)
+    workspace.FeedBlob("other", np.float32([3]))
+    workspace.FeedBlob("flag", np.array(True))
+    workspace.RunNetOnce(model.net.Clone("clone", {"x": "other", "y": "z"}))
+    workspace.FeedBlob("flag", np.array(False))
+    part, [result] = model.net.ClonePartial("part", {"x": "other", "flag": "flag"}, ["y"])
+    workspace.RunNetOnce(part)
+    return workspace.FetchBlobs(["z", result]), workspace.HasBlob("y")
+
+
+def test_a_clone_renames_the_blobs_in_its_branches(agrees):
+    assert agrees(cloned_branch) == ([9, -3], False)
+
+
+def test_a_weight_that_only_a_branch_reads_is_exported(caffe2):
+    then, net = core.Net("then"), core.Net("outer")
+    then.FC(["x", "w", "b"], "y")
+    net.If(net.Const(True), "y", then_net=then.Proto())
+    workspace.blobs.update(w=np.float32([[2, 3]]), b=np.float32([1]))
+    init, predict = (
+        part.SerializeToString() for part in mobile_exporter.Export(workspace, net, [])
+    )
+    x = np.ones((1, 2), "f")
+    workspace.ResetWorkspace()
+    assert workspace.Predictor(init, predict).run([x]) == [6]
+    feed = core.Net("feed")
+    feed.Const(x, "x")
+    nets = [init, feed.Proto().SerializeToString(), predict]
+    assert caffe2(run_in_caffe2, nets, {}, ["y"])["y"] == 6
 
 
 def scopes():

@@ -110,6 +110,26 @@ def test_a_loaded_branch_can_be_untied(tmp_path):
     assert before[1].any() and not ws.run(again.net, feeds(False), "y")["y"].any()
 
 
+def test_adapters_and_views_in_a_branch_survive_a_file(tmp_path):
+    model = pr.ModelHelper("m")
+    x, flag = model.input("x", (None, 2)), model.input("flag", (), "bool")
+    w = model.create_param("w", (2, 2))
+    for name in ("plain", "viewed"):
+        with pr.ParameterSharing({"t": derive.Transposed("w")} if name == "viewed" else {}):
+            used = model.create_param("t", (2, 2)) if name == "viewed" else w
+        model.net.Copy(model.net.cond(flag, lambda used=used: x @ used, lambda: x), name)
+    model.reparameterize(["w"], derive.LoRA(1))
+    ws, outputs = pr.Workspace(model), ["plain", "viewed"]
+    ws["w_lora_b"] = np.ones((2, 1))
+    again, values = pr.load_nets(*pr.save_nets(tmp_path, model, ws, outputs=outputs))
+    values["w_lora_b"] = np.full((2, 1), 2)
+    found, read = (
+        values.run(again.net, {x: np.eye(2), flag: True}, outputs),
+        ws["w"] + 2 * ws["w_lora_a"],
+    )
+    assert_alike(found, {"plain": read, "viewed": read.T}, outputs)
+
+
 def test_a_training_net_survives_its_proto():
     model = build()
     grad, ws = model.add_gradients("loss")["a/fc_w"], pr.Workspace(model)

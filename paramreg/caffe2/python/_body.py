@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from paramreg.graph import Graph, Op, Versions
+from paramreg.ops.control.captures import with_captures
 from paramreg.proto import convert
 
 
@@ -22,7 +23,7 @@ class Body:
         self._ops = list(graph.ops)
         self._graph = graph
         self._serialized: bytes | None = None
-        self._versions: Versions | None = None
+        self._versions: tuple[Graph, Versions] | None = None
         self._defined: set[str] | None = None
         self._op_count = 0
 
@@ -64,11 +65,11 @@ class Body:
         return graph
 
     def versions(self) -> Versions:
-        """The blob versions of `graph()`."""
-        ops = self.graph().ops
-        if self._versions is None or self._versions.ops is not ops:
-            self._versions = Versions(ops)
-        return self._versions
+        """The blob versions of `graph()`, those that its nested nets share included."""
+        graph = self.graph()
+        if self._versions is None or self._versions[0] is not graph:
+            self._versions = graph, Versions(with_captures(graph.ops))
+        return self._versions[1]
 
     def defined(self) -> set[str]:
         """The external inputs and every written blob."""

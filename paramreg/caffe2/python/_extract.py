@@ -54,7 +54,7 @@ def _span(ops: list[Any], inputs: set[str], outputs: set[str]) -> list[Any]:
 
 
 def _adapt(net: Any, names: Mapping[str, str], device: Any) -> None:
-    """Rename blobs and set the device, in step nets too."""
+    """Rename blobs and set the device, in nested nets too."""
     blob_lists = [net.external_input, net.external_output]
     for op in net.op:
         blob_lists += [op.input, op.output]
@@ -69,7 +69,7 @@ def _adapt(net: Any, names: Mapping[str, str], device: Any) -> None:
                 )
             if arg.name == "backward_step_net":
                 op.arg.remove(arg)
-            elif arg.name == "step_net" and arg.HasField("n"):
+            elif arg.HasField("n") and op.type != "Do":  # That has names of its own.
                 _adapt(arg.n, names, device)
             elif arg.name in _STEP_BLOB_ARGUMENTS:
                 arg.strings[:] = [names.get(s.decode(), s.decode()).encode() for s in arg.strings]

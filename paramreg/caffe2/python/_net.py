@@ -33,6 +33,7 @@ from paramreg.graph.collector import collector_paused
 from paramreg.graph.streams import stream_key
 from paramreg.graph.versions import read_from_outside
 from paramreg.ops import OPERATORS, lookup
+from paramreg.ops.control.captures import renamed, with_captures, without_captures
 from paramreg.ops.control.python import register_functions
 from paramreg.passes.partial import clone_partial
 from paramreg.proto import convert, schema
@@ -202,7 +203,8 @@ class Net:
 
     def UsedBlobNames(self) -> set[str]:
         """Every blob that the net mentions."""
-        return {*self._body.versions().final, *self._body.inputs, *self._body.outputs}
+        used = {name for op in self.graph().ops for name in op.inputs + op.outputs}
+        return {*used, *self._body.inputs, *self._body.outputs}
 
     def GetBlobRef(self, blob_name: object) -> BlobReference:
         """A reference to a blob that the net defines."""
@@ -318,7 +320,7 @@ class Net:
         graph = self.graph()
         names = {blob_name(old): blob_name(new) for old, new in (blob_remap or {}).items()}
         chosen = graph.ops if op_id_mask is None else [graph.ops[place] for place in op_id_mask]
-        ops = _remapped([op.renamed(names) for op in chosen], remap_funcs, name, names)
+        ops = _remapped([renamed(op, names) for op in chosen], remap_funcs, name, names)
         inputs, outputs = ([names.get(b, b) for b in bs] for bs in (graph.inputs, graph.outputs))
         if update_external_list:
             versions = Versions(ops)
@@ -349,8 +351,8 @@ class Net:
             part, results = clone_partial(versions, name, used, list(map(blob_name, outputs)))
         except UnknownNameError as error:
             raise Caffe2AssertionError(str(error)) from None
-        ops = _remapped(part, remap_funcs, name, given)
-        needs = tuple(dict.fromkeys([*given.values(), *read_from_outside(ops)]))
+        ops = _remapped(without_captures(part, results), remap_funcs, name, given)
+        needs = tuple(dict.fromkeys([*given.values(), *read_from_outside(with_captures(ops))]))
         net = Net(replace(graph, name=name, ops=ops, inputs=needs, outputs=tuple(results)))
         return net, net.external_outputs
 

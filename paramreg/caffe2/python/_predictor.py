@@ -10,8 +10,8 @@ from paramreg.caffe2.python import core
 from paramreg.caffe2.python._blobs import blob_name
 from paramreg.caffe2.python._workspace import Stage, Workspace, fetched, stored
 from paramreg.errors import listing
-from paramreg.graph import Graph
-from paramreg.ops import OPERATORS, Operator
+from paramreg.ops.control.captures import with_captures
+from paramreg.ops.control.subnets import blobs_in_roles
 
 _PARAMETER_ROLES = ("weight", "bias", "computed", "table")
 
@@ -25,13 +25,14 @@ class Predictor:
         workspace = Workspace()
         workspace.run(init)
         self._outputs = graph.outputs or tuple(op.outputs[0] for op in graph.ops[-1:] if op.outputs)
-        mentioned = {name for op in graph.ops for name in op.inputs + op.outputs}
+        ops = with_captures(graph.ops)
+        mentioned = {name for op in ops for name in op.inputs + op.outputs}
         unmade = [name for name in self._outputs if name not in mentioned]
         if unmade:
             raise Caffe2RuntimeError(f"No operator makes the declared output {listing(unmade)}.")
         self._net = Stage(workspace, graph, self._outputs)
 
-        parameters, cells = _parameters(graph), workspace.store.cells
+        parameters, cells = blobs_in_roles(ops, _PARAMETER_ROLES), workspace.store.cells
         with parent.lock:
             inherited = [name for name in parameters - cells.keys() if name in parent.values]
             workspace.values.update({name: parent.values[name] for name in inherited})
@@ -70,16 +71,6 @@ class Predictor:
             raise Caffe2RuntimeError(f"The input {listing(missing)} is missing.")
         results = self._net.compute(feeds)
         return [fetched(results[name]) for name in self._outputs]
-
-
-def _parameters(graph: Graph) -> set[str]:
-    """The blobs that some operator uses as a weight, a bias, a statistic or a table."""
-    return {
-        name
-        for op in graph.ops
-        for place, name in enumerate(op.inputs)
-        if OPERATORS.get(op.type, Operator).role(place) in _PARAMETER_ROLES
-    }
 
 
 def _is_dummy(op_type: str, value: Any) -> bool:

@@ -16,6 +16,7 @@ from paramreg.caffe2.python._absent import stand_ins
 from paramreg.caffe2.python._declarations import request_again
 from paramreg.errors import call_site, warn
 from paramreg.graph import Op
+from paramreg.ops.control.captures import renamed
 from paramreg.registry import Request
 
 _PREFIXES = {caffe2_pb2.CUDA: "gpu", caffe2_pb2.HIP: "gpu", caffe2_pb2.IDEEP: "ideep"}
@@ -212,7 +213,7 @@ def _share_parameters(model: Any) -> None:
     names = {str(other): str(first) for first, *others in groups for other in others}
     for net in (model.net, model.param_init_net):
         ops = net.graph().ops
-        net.replace_ops(op.renamed(names) for op in ops if names.keys().isdisjoint(op.outputs))
+        net.replace_ops(renamed(op, names) for op in ops if names.keys().isdisjoint(op.outputs))
     for other, first in names.items():
         if other in model.registry.blobs and first in model.registry.blobs:
             model.registry.remove(other)

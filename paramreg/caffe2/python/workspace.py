@@ -22,6 +22,7 @@ from paramreg.caffe2.python._workspace import Workspace as Workspace
 from paramreg.errors import FormatError, ParamregError, did_you_mean, warn
 from paramreg.graph import TensorType
 from paramreg.ops import OPERATORS
+from paramreg.ops.control.captures import with_captures
 from paramreg.ops.emit import is_temporary
 from paramreg.passes.shapes import infer_blobs
 
@@ -282,7 +283,8 @@ def InferShapesAndTypes(
             for name, dims in blob_dimensions.items()
         }
     try:
-        known = infer_blobs([op for net in nets for op in core.as_graph(net).ops], given)
+        ops = [op for net in nets for op in core.as_graph(net).ops]
+        known = infer_blobs(with_captures(ops, given), given)
     except ParamregError as error:
         raise Caffe2RuntimeError(str(error)) from None
     shapes, types = {}, {}

@@ -9,7 +9,6 @@ them. So `with_captures` lists those blobs, and notes what the nested nets call 
 from collections import ChainMap
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Graph, Op
@@ -173,8 +172,19 @@ def without_captures(ops: Sequence[Op], results: Iterable[str] | None = None) ->
             args["inner_blobs"] = tuple(inner.values())
             args["outer_blobs_idx"] = tuple(map((inputs[:-1] + outputs).index, inner))
         aliases = {name: asked for name, asked in zip(reads, via) if asked != outer[name]}
-        args |= {key: _renamed(net, names, aliases) for key, net in subnets(op).items()}
+        args |= {key: _released(net, names, aliases) for key, net in subnets(op).items()}
         yield op._replace(inputs=inputs, outputs=outputs, args=args, via=via)
+
+
+def renamed(op: Op, names: Mapping[str, str]) -> Op:
+    """An operator in Caffe2's form on other blobs, which the nets of an If or a While follow."""
+    if op.type not in ("If", "While"):
+        return op.renamed(names)
+    nets = {
+        key: _holding(net, [renamed(inner, names) for inner in net.ops], names)
+        for key, net in subnets(op).items()
+    }
+    return op.renamed(names)._replace(args={**op.args, **nets})
 
 
 def _unlisted(ops: Sequence[Op], results: Iterable[str]) -> set[str]:
@@ -184,18 +194,23 @@ def _unlisted(ops: Sequence[Op], results: Iterable[str]) -> set[str]:
     return read_from_outside(listed, results).keys() - read_from_outside(ops).keys()
 
 
-def _renamed(net: Graph, names: Mapping[str, str], aliases: Mapping[str, str]) -> Graph:
-    def moved(blobs: Sequence[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(map(names.get, blobs, blobs)))
-
-    def renamed(op: Op) -> Op:
-        via: Any = [aliases.get(name) or names.get(name, name) for name in op.inputs]
-        return op.renamed(names)._replace(
-            via=() if aliases.keys().isdisjoint(op.inputs) else tuple(via)
-        )
-
-    ops = tuple(
+def _released(net: Graph, names: Mapping[str, str], aliases: Mapping[str, str]) -> Graph:
+    """A nested net on the outer blobs, whose operators note the `aliases` that they read."""
+    ops = []
+    for op in net.ops:
+        via = tuple(aliases.get(name) or names.get(name, name) for name in op.inputs)
+        has_alias = not aliases.keys().isdisjoint(op.inputs)
+        ops.append(op.renamed(names)._replace(via=via if has_alias else ()))
+    ops = [
         op._replace(args={**op.args, _VIA: op.via}, via=()) if op.via else op
-        for op in without_captures([*map(renamed, net.ops)])
+        for op in without_captures(ops)
+    ]
+    return _holding(net, ops, names)
+
+
+def _holding(net: Graph, ops: Sequence[Op], names: Mapping[str, str]) -> Graph:
+    """A net with other operators, and its declared inputs and outputs renamed."""
+    inputs, outputs = (
+        tuple(dict.fromkeys(map(names.get, blobs, blobs))) for blobs in (net.inputs, net.outputs)
     )
-    return replace(net, ops=ops, inputs=moved(net.inputs), outputs=moved(net.outputs))
+    return replace(net, ops=tuple(ops), inputs=inputs, outputs=outputs)

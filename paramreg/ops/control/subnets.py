@@ -69,6 +69,11 @@ def role_of(op: Op, position: int) -> str:
     return next(filter(None, roles), "")
 
 
+def blobs_in_roles(ops: Iterable[Op], roles: Container[str]) -> set[str]:
+    """The blobs that some operator, or a net that it holds, takes in one of these roles."""
+    return {name for op in ops for at, name in enumerate(op.inputs) if role_of(op, at) in roles}
+
+
 def rewritten(op: Op, rewrite: Callable[[Sequence[Op]], Iterable[Op]]) -> Op:
     """An If or the like after `rewrite` of each of its nets, less the outputs that none writes."""
     if READS not in op.args:

@@ -1,6 +1,6 @@
 """A trained net as an init net that holds the values, and a predict net."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,9 @@ from paramreg.caffe2.errors import require
 from paramreg.caffe2.python import core
 from paramreg.caffe2.python import workspace as ours
 from paramreg.errors import listing
-from paramreg.graph import Graph, Versions, fresh_name
-from paramreg.ops import OPERATORS
+from paramreg.graph import Op, Versions, fresh_name
+from paramreg.ops.control.captures import with_captures
+from paramreg.ops.control.subnets import blobs_in_roles
 from paramreg.ops.fills.given import given_ops, with_exact_values
 from paramreg.proto import schema
 from paramreg.proto.convert import append_ops, graph_to_proto
@@ -37,10 +38,10 @@ def Export(workspace: Any, net: Any, params: Iterable[object]) -> tuple[Any, Any
     Weights that `params` leaves out are exported too. Data inputs get a placeholder.
     """
     graph = core.as_graph(net)
-    versions = Versions(graph.ops)
+    versions = Versions(with_captures(graph.ops))
     listed = dict.fromkeys(map(str, params))
     unlisted = [name for name in versions.external if name not in listed]
-    weights = _weights(graph)
+    weights = blobs_in_roles(versions.ops, _PARAMETER_ROLES)
     forgotten = [name for name in unlisted if name in weights]
     lost = [name for name in forgotten if not workspace.HasBlob(name)]
     require(not lost, f"Cannot export: the workspace has no value for {listing(lost)}.")
@@ -57,23 +58,12 @@ def Export(workspace: Any, net: Any, params: Iterable[object]) -> tuple[Any, Any
 
     declared = [name for name in graph.inputs if name in listed]
     inputs = tuple(dict.fromkeys((*data, *forgotten, *declared, *versions.external)))
-    outputs = _results(versions, {*listed, *forgotten})
+    outputs = _results(graph.ops, versions, {*listed, *forgotten})
     return init_net, graph_to_proto(replace(graph, inputs=inputs, outputs=outputs))
 
 
-def _weights(graph: Graph) -> set[str]:
-    """The blobs that some operator takes in a parameter's place."""
-    return {
-        name
-        for op in graph.ops
-        if op.type in OPERATORS
-        for position, name in enumerate(op.inputs)
-        if OPERATORS[op.type].role(position) in _PARAMETER_ROLES
-    }
-
-
-def _results(versions: Versions, parameters: set[str]) -> tuple[str, ...]:
+def _results(ops: Sequence[Op], versions: Versions, parameters: set[str]) -> tuple[str, ...]:
     """The blobs whose last value nothing reads."""
     read = {value for reads in versions.reads for value in reads}
-    names = dict.fromkeys(name for op in versions.ops for name in op.outputs)
+    names = dict.fromkeys(name for op in ops for name in op.outputs)
     return tuple(n for n in names if versions.final[n] not in read and n not in parameters)
