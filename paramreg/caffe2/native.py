@@ -8,7 +8,7 @@ import numpy as np
 from paramreg.arrays import FLOAT32
 from paramreg.caffe2.errors import Caffe2TypeError, Caffe2ValueError
 from paramreg.caffe2.python import core, model_helper, workspace
-from paramreg.caffe2.python._declarations import declaration
+from paramreg.caffe2.python._declarations import first_value
 from paramreg.errors import UnknownNameError, call_site, did_you_mean
 from paramreg.graph import UNKNOWN, Graph, Op, TensorType, Versions
 from paramreg.model import BlobReference, ModelHelper
@@ -150,9 +150,10 @@ class _Source:
         """A parameter as the init net and the lists of parameters have it by now."""
         value, known = _value(name), self._model.registry.blobs.get(name)
         held = UNKNOWN if value is None else TensorType.of(value)
-        made = declaration(name, self._model.get_param_info(name), self._made_by, held)
-        if made.is_opaque:
+        first = first_value(name, self._model.get_param_info(name), self._made_by, held)
+        if first.shape is None:
             raise Caffe2ValueError(f"The shape of {name!r} is unknown. Feed or load it first.")
+        made = Parameter(name, first.shape, first.dtype, first.initializer, master=first.master)
         tags = {tag for tag, names in self._tagged.items() if name in names}
         if name not in self._listed:
             tags.add(ParameterTags.COMPUTED)

@@ -4,64 +4,106 @@ Caffe2 lets the first request decide a parameter, and lets a name mean other par
 rules. So requests are made to agree before the registry sees them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from paramreg import init
-from paramreg.arrays import FLOAT16, FLOAT32, UNKNOWN, TensorType
+from paramreg.arrays import FLOAT16, FLOAT32, UNKNOWN, DType, TensorType
 from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, dimensions, master_copy
+from paramreg.errors import call_site
 from paramreg.graph import Op
+from paramreg.init import Initializer
 from paramreg.init.base import Recorded
 from paramreg.passes.shapes import infer_blobs
-from paramreg.registry import Parameter, ParameterTags, Registry, Request
-from paramreg.registry.parameter import joined
+from paramreg.registry import Parameter, ParameterTags, Registry, Request, Step
+from paramreg.registry.parameter import as_tags, joined
 
-_EXTERNAL = init.External()
+_EXTERNAL, _COMPUTED = init.External(), frozenset({ParameterTags.COMPUTED})
 
 
-def declaration(
+class FirstValue(NamedTuple):
+    """What is known of how a blob starts."""
+
+    shape: Any
+    dtype: DType
+    initializer: Initializer
+    master: str | None = None
+
+
+def first_value(
     name: str,
     info: ParameterInfo | None,
     made_by: Callable[[str], Sequence[Op]],
     held: TensorType = UNKNOWN,
-) -> Parameter:
+) -> FirstValue:
     """A blob as the init net makes it, else as its `info` or its `held` value describe it.
 
-    `made_by` gives the operators that make a blob from nothing. Without a shape, it is opaque.
+    `made_by` gives the operators that make a blob from nothing.
     """
     ops = made_by(name)
-    if any(op.type == "Load" for op in ops):
+    if "Load" in [op.type for op in ops]:
         ops = ()
-    shape: Any
-    shape, dtype = infer_blobs(ops, {}, strict=False)[name] if ops else UNKNOWN
+    shape, dtype = infer_blobs(ops, {}, strict=False).get(name, UNKNOWN)
     if shape is None or None in shape:
         shape = dimensions(info.shape) if info and info.shape is not None else held.shape
-    dtype = next(kind for kind in (dtype, held.dtype, FLOAT32) if kind is not None)
-    copy = info and master_copy(info)
+    if dtype is None:
+        dtype = FLOAT32 if held.dtype is None else held.dtype
+    copy = info and info.blob_copy and master_copy(info)
     if copy and dtype == FLOAT16 and (full := made_by(str(copy))):
-        return Parameter(name, shape, dtype, init.Half(Recorded(full, str(copy))), master=str(copy))
-    initializer = Recorded(ops, name) if ops else _EXTERNAL
-    return Parameter(name, shape or (), dtype, initializer, is_opaque=shape is None)
+        return FirstValue(shape, dtype, init.Half(Recorded(full, str(copy))), str(copy))
+    return FirstValue(shape, dtype, Recorded(ops, name) if ops else _EXTERNAL)
 
 
-def declare(registry: Registry, parameter: Parameter, request: Request) -> None:
+def declare(
+    registry: Registry,
+    asked: str,
+    steps: tuple[Step, ...],
+    tags: tuple[Any, ...],
+    first: FirstValue,
+) -> None:
     """Add a parameter with its first request. If its name was an alias, it no longer is."""
-    name = parameter.name
+    name, shape = steps[-1].result if steps else asked, first.shape or ()
+    request = Request(asked, steps, call_site(), shape, first.dtype, _tags(tags))
     with registry.lock:
-        if name in registry.names and (owner := registry[name]).name != name:
+        if name in registry.blobs:  # A native model on the same registry made it.
+            request_again(registry, name, asked, steps, tags)
+            return
+        if name in registry.names:
+            owner = registry[name]
             registry.declare(owner._replace(aliases=tuple(a for a in owner.aliases if a != name)))
-        first = parameter._replace(tags=request.tags, only_aliased=True)
-        registry.declare(_after(registry, registry.blobs.get(name, first), request))
+        aliases = () if asked == name or asked in registry.names else (asked,)
+        registry.declare(
+            Parameter(
+                name,
+                shape,
+                first.dtype,
+                first.initializer,
+                request.tags,
+                aliases,
+                only_aliased=asked != name,
+                requests=(request,),
+                master=first.master,
+                is_opaque=first.shape is None,
+            )
+        )
 
 
-def request_again(registry: Registry, name: str, request: Request) -> None:
+def request_again(
+    registry: Registry,
+    name: str,
+    asked: str,
+    steps: tuple[Step, ...] = (),
+    tags: tuple[Any, ...] = (),
+) -> None:
     """Note one more request for the parameter `name`."""
     with registry.lock:
-        registry.declare(_after(registry, registry[name], request))
+        parameter = registry.blobs[name]
+        agreed = (_tags(tags) - _COMPUTED) | (parameter.tags & _COMPUTED)
+        request = Request(asked, steps, call_site(), parameter.shape, parameter.dtype, agreed)
+        registry.declare(joined(parameter, request, asked not in registry.names))
 
 
-def _after(registry: Registry, parameter: Parameter, request: Request) -> Parameter:
-    asked, computed = request.name, {ParameterTags.COMPUTED}
-    tags = (request.tags - computed) | (parameter.tags & computed)
-    request = request._replace(shape=parameter.shape, dtype=parameter.dtype, tags=tags)
-    return joined(parameter, request, asked != parameter.name and asked not in registry.names)
+@functools.lru_cache(64)
+def _tags(tags: tuple[Any, ...]) -> frozenset[str]:
+    return as_tags(map(str, tags))

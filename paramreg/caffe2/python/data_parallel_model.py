@@ -14,10 +14,9 @@ from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core, model_helper, scope, workspace
 from paramreg.caffe2.python._absent import stand_ins
 from paramreg.caffe2.python._declarations import request_again
-from paramreg.errors import call_site, warn
+from paramreg.errors import warn
 from paramreg.graph import Op
 from paramreg.ops.control.captures import renamed
-from paramreg.registry import Request
 
 _PREFIXES = {caffe2_pb2.CUDA: "gpu", caffe2_pb2.HIP: "gpu", caffe2_pb2.IDEEP: "ideep"}
 _Builder = Callable[..., Any] | None
@@ -217,7 +216,7 @@ def _share_parameters(model: Any) -> None:
     for other, first in names.items():
         if other in model.registry.blobs and first in model.registry.blobs:
             model.registry.remove(other)
-            request_again(model.registry, first, Request(other, (), call_site(), (), event="tied"))
+            request_again(model.registry, first, other)
     inputs = model.net.Proto().external_input
     inputs[:] = [name for name in inputs if name not in names]
     for listed in (model.params, model.weights, model.biases):

@@ -11,7 +11,7 @@ from paramreg.caffe2.errors import (
     require,
 )
 from paramreg.caffe2.python import core, scope
-from paramreg.caffe2.python._declarations import declaration, declare, request_again
+from paramreg.caffe2.python._declarations import declare, first_value, request_again
 from paramreg.caffe2.python._extract import ExtractPredictorNet
 from paramreg.caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags, dimensions
 from paramreg.caffe2.python.modeling.parameter_sharing import (
@@ -22,7 +22,7 @@ from paramreg.caffe2.python.optimizer_context import DEFAULT_OPTIM, OptimizerCon
 from paramreg.errors import UnknownOperatorError, call_site, listing
 from paramreg.ops import lookup
 from paramreg.registry import Registry, Request, Step
-from paramreg.registry.parameter import as_tags, conflict
+from paramreg.registry.parameter import conflict
 
 __all__ = ["ExtractPredictorNet", "ModelHelper"]
 
@@ -105,19 +105,20 @@ class ModelHelper:
         else:
             raise Caffe2TypeError(f"A parameter's name is a string or a blob, not {param_name!r}.")
         name, tags = steps[-1].result if steps else asked, _as_tags(tags)
-        request = Request(asked, steps, call_site(), (), tags=as_tags(map(str, tags)))
         info = self._parameters_info.get(name)
         if info is None:
             info = self._create(name, shape, initializer, tags)
-            declare(self.registry, declaration(name, info, self.param_init_net.made_by), request)
+            first = first_value(name, info, self.param_init_net.made_by)
+            declare(self.registry, asked, steps, tags, first)
             self.AddParameter(info.blob, tags)
             return info.blob
         if info.shape is not None and info.shape != shape:
             old, new = dimensions(info.shape), None if shape is None else dimensions(shape)
             if old != new:
+                request = Request(asked, steps, call_site(), ())
                 error = conflict(self.registry[name], request, "shapes", old, new)
                 raise Caffe2SharingError(str(error))
-        request_again(self.registry, name, request)
+        request_again(self.registry, name, asked, steps, tags)
         return info.blob
 
     def _create(
@@ -155,8 +156,9 @@ class ModelHelper:
     def _declare(self, param: core.BlobReference, tags: tuple[str, ...] = ()) -> None:
         """Give the registry a parameter that did not come from `create_param`."""
         if (name := str(param)) not in self.registry.blobs:
-            request = Request(name, (), call_site(), (), tags=as_tags(map(str, tags)))
-            declare(self.registry, declaration(name, None, self.param_init_net.made_by), request)
+            declare(
+                self.registry, name, (), tags, first_value(name, None, self.param_init_net.made_by)
+            )
 
     def get_param_info(self, param: Any) -> ParameterInfo | None:
         """What is known of a parameter, with this model's gradient."""
