@@ -45,7 +45,7 @@ def load_nets(
         graphs = predictor.read_predictor(source)
         with files.reading(source):
             init_file, predict_file = (net_file.checked(source, graph) for graph in graphs)
-    elif _is_pickle(source):
+    elif not _is_empty(source) and _is_pickle(source):
         predict_file = net_file.read_net(predict, verify=verify)
         init_file = detectron.as_init_net(source, predict_file.graph)
     else:

@@ -90,7 +90,7 @@ def _parse_text(data: bytes) -> Any:
 def _parse_binary(data: Any) -> Graph:
     if onnx_file.is_onnx(data):
         raise FormatError(
-            "It is an ONNX model, not a Caffe2 net. load_checkpoint reads its weights."
+            "It is not a Caffe2 net, but an ONNX model. load_checkpoint reads its weights."
         )
     try:
         message, arrays = bulk.parse(data)
