@@ -8,7 +8,7 @@ all work where numba is absent or broken. None checks bounds, so the caller chec
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from paramreg.arrays import FLOAT32
 from paramreg.graph import Array
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 UpdateRule: TypeAlias = Literal["adagrad", "row_wise_adagrad", "adam", "momentum", "momentum_steps"]
 #: The kernel size, stride and leading pad of a window, along the height and then the width.
 Window: TypeAlias = tuple[int, ...]
+#: What follows a convolution: a gain and a shift per channel, a shortcut, and whether Relu does.
+Scaling: TypeAlias = tuple[Array, Array, Array | None, bool]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -31,17 +33,6 @@ LEAST_ELEMENTS = 1 << 15
 LEAST_MULTIPLICATIONS, _MOST_MULTIPLICATIONS = 1 << 18, 1 << 34
 #: Whether the current run leaves all its products to BLAS.
 is_left_to_blas: ContextVar[bool] = ContextVar("is_left_to_blas", default=False)
-
-
-class Scaling(NamedTuple):
-    """What follows a product, while it is in the cache: y · gain + shift + shortcut, and Relu."""
-
-    #: A number for each row.
-    gain: Array
-    shift: Array
-    #: Laid out as the result is.
-    shortcut: Array | None
-    relu: bool
 
 
 def available() -> bool:

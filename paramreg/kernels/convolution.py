@@ -9,8 +9,7 @@ import math
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.kernels import Scaling
-from paramreg.kernels.products import multiply
+from paramreg.kernels.products import Scaling, multiply
 
 #: With fewer weights than this for each output channel, threads could not share their gradient.
 _FEW_WEIGHTS = 256
@@ -21,7 +20,7 @@ def convolve(
 ) -> None:
     """Set `y` to the convolution, plus `b`."""
     bias = None if b is None else np.ascontiguousarray(b, y.dtype).reshape(len(w))
-    if scaling and not scaling.gain.shape == scaling.shift.shape == (len(w),):
+    if scaling and not scaling[0].shape == scaling[1].shape == (len(w),):
         raise ValueError("the batch norm must have a value for each channel")
     operands = _for_each_slab(w, len(y), groups), _grouped(windows, groups), _grouped(y, groups)
     multiply(*operands, (2, 1), row_bias=bias, scaling=scaling)

@@ -12,7 +12,7 @@ import numpy as np
 
 from paramreg.graph import Array
 from paramreg.kernels import pool
-from paramreg.kernels.tiles import HEIGHT, LANES, PITCH, WIDTH
+from paramreg.kernels.tiles import HEIGHT, LANES, WIDTH
 
 #: The most rows of B in a block, and the most rows of A in a part.
 DEPTH, _MOST_ROWS = 512, 384
@@ -46,8 +46,8 @@ class Layout(NamedTuple):
     #: For each step of a tile, a cache line to fetch: of A's next tile, or of B's next block.
     a_lines: Array
     b_lines: Array
-    #: Per block: its first column, width, first depth and depth, its offset in C and in a packed
-    #: B, and the offsets of the next block in A and B.
+    #: Per block: its first column, width, first depth and depth, its offset in C, and the
+    #: offsets of the next block in A and B.
     blocks: Array
     #: Per part: its group's number and offsets in A, B and C, and its ranges of rows and blocks.
     parts: Array
@@ -84,8 +84,7 @@ def lay_out(a: Array, b: Array, c: Array, grouped: int, row_rank: int, adds: boo
     place, k = np.array(list(_order(panel_cuts, range(0, depth, stretch)))).T
     (j, end), next_k = panels[place].T, np.roll(k, -1)
     blocks = [j, end - j, k, np.minimum(stretch, depth - k), columns[1, j]]
-    blocks += [(place * (depth + LANES) + k) * PITCH, depths[0, next_k]]
-    blocks += [depths[1, next_k] + columns[0, np.roll(j, -1)]]
+    blocks += [depths[0, next_k], depths[1, next_k] + columns[0, np.roll(j, -1)]]
     block_cuts = [cut * -(-depth // stretch) for cut in panel_cuts]
     shares = [
         (*some_rows, *some_blocks)

@@ -13,12 +13,15 @@ import numpy as np
 from paramreg.arrays import FLOAT32
 from paramreg.graph import Array
 from paramreg.graph.caches import BoundedCache
-from paramreg.kernels import Scaling, machine, tiles
+from paramreg.kernels import machine, tiles
 from paramreg.kernels.layouts import DEPTH, Layout, lay_out
 from paramreg.kernels.machine import word, words
 from paramreg.kernels.programs import Call, Program
-from paramreg.kernels.tiles import HEIGHT, LANES, PITCH, WIDTH
+from paramreg.kernels.tiles import HEIGHT, LANES, PITCH
 
+#: For C · gain + shift + shortcut, and then Relu if asked: a gain and a shift for each row, the
+#: shortcut if there is one, laid out as C is, and the flag.
+Scaling = tuple[Array, Array, Array | None, bool]
 _FEW_ROWS = 16
 #: The program for each layout of operands, up to this many bytes in all.
 _programs = BoundedCache[Program](1 << 26)
@@ -58,10 +61,9 @@ def multiply(
     rows, and starts again if it is shorter. With `adds`, elements of `c` may overlap if they
     agree in their group and in their first row axis.
     """
-    gain, shortcut = (scaling.gain, scaling.shortcut) if scaling else (None, None)
-    row_bias = scaling.shift if scaling else row_bias
-    operands = a, b, c, row_bias, column_bias, None, gain, shortcut
-    options = 0 if row_bias is None else row_bias.size, adds, False, bool(scaling and scaling.relu)
+    gain, row_bias, shortcut, relu = scaling or (None, row_bias, None, False)
+    operands = a, b, c, row_bias, column_bias, gain, shortcut
+    options = 0 if row_bias is None else row_bias.size, adds, relu
     places = tuple([(-1 if x is None else n, 0) for n, x in enumerate(operands)])
     key = (a.shape, b.shape, c.shape, a.strides, b.strides, c.strides, ranks, options, places)
     program = _programs.get(key)
@@ -71,28 +73,19 @@ def multiply(
     program.run(np.array(list(map(id, operands)), np.int64))
 
 
-def call(layout: Layout, row_biases: int, adds: bool, is_packed: bool, relu: bool = False) -> Call:
-    """The kernel of `multiply`.
+def call(layout: Layout, row_biases: int, adds: bool = False, relu: bool = False) -> Call:
+    """The kernel of `multiply`. Its operands are A, B, C, the two biases, a gain and a shortcut.
 
-    Its operands are A, B, C, the two biases, room for B's panels, the gain and the shortcut. With
-    a gain, the rows' bias is the shift. Without room, panels are packed on the stack. With
-    `is_packed`, an earlier call filled it.
+    With a gain, the rows' bias is the shift.
     """
     zeros = np.zeros(LANES, np.int64)  # For no bias, and for vectors that overrun a table.
     tables = [*(np.ravel(table) for table in layout[:-1]), zeros]
-    numbers = [len(layout.a_rows), len(layout.a_lines), len(layout.b_lines) * (not is_packed)]
-    numbers += [row_biases, adds, is_packed, layout.is_transposed, len(layout.a_depths), relu]
+    numbers = [len(layout.a_rows), len(layout.a_lines), len(layout.b_lines)]
+    numbers += [row_biases, adds, layout.is_transposed, len(layout.a_depths), relu]
     details = np.concatenate([[0] * len(tables), numbers, *tables])
     starts = np.cumsum([len(tables) + len(numbers), *map(len, tables[:-1])])
     details[: len(tables)] = details.ctypes.data + 8 * starts
     return Call(_multiply(), len(layout.parts), min(len(layout.parts), 256), details)
-
-
-def room_for_panels(layout: Layout) -> int:
-    """The floats that B takes when packed, or 0 if several parts would pack one panel."""
-    if layout.parts[:, [0, 4]].any():  # Some part is not of the first group, or the first rows.
-        return 0
-    return int(layout.blocks[-1, 5]) // 4 + (DEPTH + LANES + 1) * WIDTH
 
 
 _panel_space = machine.scratch((DEPTH + LANES) * PITCH)
@@ -100,23 +93,21 @@ _panel_space = machine.scratch((DEPTH + LANES) * PITCH)
 
 @machine.kernel
 def _multiply(address: int, first_part: int, last_part: int) -> None:
-    a, b, c, row_bias, column_bias, room, gain, shortcut, details = words(address, 9)
+    a, b, c, row_bias, column_bias, gain, shortcut, details = words(address, 8)
     a_rows, c_rows, a_depths, b_depths, b_columns, runs, a_lines, b_lines = words(details, 8)
     blocks, parts, zeros, height, a_steps, b_steps = words(details + 64, 6)
-    row_biases, adds, is_packed, is_transposed, all_depths, relu = words(details + 112, 6)
+    row_biases, adds, is_transposed, all_depths, relu = words(details + 112, 5)
     panel = _panel_space()
     for part in range(first_part, last_part):
         group, in_a, in_b, in_c, top, bottom, first, last = words(parts + 64 * part, 8)
         own_a, own_b, count = a + in_a, b + in_b, (bottom - top + HEIGHT - 1) // HEIGHT
         in_bias = 4 * (group * height % row_biases) if row_biases else 0
         for block in range(first, last):
-            j, width, k, depth, at_c, at_room, next_a, next_b = words(blocks + 64 * block, 8)
+            j, width, k, depth, at_c, next_a, next_b = words(blocks + 56 * block, 7)
             depths, columns = b_depths + 8 * k, b_columns + 8 * j
-            if room:
-                panel = (room + 63 & -64) + at_room
-            if is_transposed and not is_packed:
+            if is_transposed:
                 _pack_transposed(panel, own_b, depths, depth, columns, width, runs + 8 * k)
-            elif not is_packed:
+            else:
                 _pack(panel, own_b, depths, depth, columns, width, runs + 8 * j)
 
             target = c + in_c + at_c

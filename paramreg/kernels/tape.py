@@ -14,7 +14,7 @@ import numpy as np
 from paramreg.arrays import FLOAT32, INT32, INT64
 from paramreg.graph import Array
 from paramreg.kernels import products, rows, tiles
-from paramreg.kernels.layouts import Layout, lay_out
+from paramreg.kernels.layouts import lay_out
 from paramreg.kernels.programs import Call, Program
 
 #: Threads share a kernel in parts of at least this many elements.
@@ -70,8 +70,7 @@ class Tape:
         self._calls: list[tuple[Call, list[tuple[int, int]]]] = []
         self._given = inputs
         self._constants: dict[int, Array] = {}
-        self._products: dict[object, tuple[Layout, Array | None]] = {}
-        self._shared_calls: dict[object, Call] = {}
+        self._products: dict[object, Call] = {}
         self.inputs = [self._stand_in(x) for x in inputs]
 
     def _stand_in(self, x: Any) -> Array:
@@ -126,15 +125,10 @@ class Tape:
         c, row_bias, column_bias = y, None, bias
         if len(a) == 1 and b.strides[0] == b.itemsize:  # Spares transposing all of B.
             a, b, c, row_bias, column_bias = b.T, a.T, y.reshape(-1, 1), bias, None
-        key = (a.shape, a.strides, b.shape, b.strides, self._place(b))
-        layout, room = self._products.get(key) or (lay_out(a, b, c, 0, 1, False), None)
-        variant = 0 if row_bias is None else y.size, False, room is not None
-        call = self._shared_calls.get((key, variant)) or products.call(layout, *variant)
-        self._shared_calls[key, variant] = call
-        if key in self._products and room is None and (size := products.room_for_panels(layout)):
-            room = self.new((size,))  # A shared weight is packed for good on its second use.
-        self._products[key] = layout, room
-        operands = a, b, c, row_bias, column_bias, room
+        key = (a.shape, a.strides, b.shape, b.strides, 0 if row_bias is None else y.size)
+        if key not in self._products:
+            self._products[key] = products.call(lay_out(a, b, c, 0, 1, False), key[-1])
+        call, operands = self._products[key], (a, b, c, row_bias, column_bias)
         self._calls.append((call, [(-1, 0) if x is None else self._place(x) for x in operands]))
         return y
 

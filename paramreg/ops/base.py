@@ -279,3 +279,10 @@ def in_operator(op: Op, error: Exception) -> ParamregError:
     kind = type(error) if isinstance(error, ParamregError) else ParamregError
     text = str(error) or type(error).__name__
     return kind(f"{op}: {text}{'' if text.endswith(('.', '?')) else '.'}")
+
+
+class KeepsDtype(Operator):
+    """An operator whose first output has the dtype of its first input."""
+
+    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
+        return dtypes[:1]

@@ -11,7 +11,7 @@ from paramreg.ops.base import Operator, register_op
 from paramreg.ops.shapes import Tensor, require, require_integer
 from paramreg.ops.sparse.bags import scaled
 from paramreg.ops.sparse.lookups import check_ids, take
-from paramreg.ops.sparse.unique import unique
+from paramreg.ops.sparse.segments import unique
 
 
 class Collective(Operator):

@@ -54,8 +54,9 @@ class Flow:
     #: Per value, as far as it is known; empty until `typed` is called.
     types: list[TensorType] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
-    #: Whether its products are left to BLAS, even with the `fast` extra.
+    #: Whether its products are left to BLAS, even with the `fast` extra, and if tapes would pay.
     suits_blas: bool = False
+    suits_tapes: bool = False
 
     @classmethod
     def of(cls, versions: Versions, keep: Iterable[str], persistent: Container[str]) -> "Flow":

@@ -21,6 +21,18 @@ _FEW_USES = 128
 _PRODUCTS = ("FC", "MatMul", "BatchMatMul", "Conv", "FusedConv")
 
 
+def choose_engine(flow: Flow) -> None:
+    """Decide what depends on the whole net, and forget the sizes that no pass looks at.
+
+    Else a net with many lists of ids would need a plan for each combination of their lengths.
+    """
+    flow.suits_blas = suits_blas(flow)
+    flow.suits_tapes = not (flow.suits_blas or _is_small(flow))
+    sized = [node for node in flow.nodes if node.definition.record is not Operator.record]
+    values = {value for node in sized for value in (*node.reads, *node.writes)}
+    flow.sizes = [size if value in values else 0 for value, size in enumerate(flow.sizes)]
+
+
 def suits_blas(flow: Flow) -> bool:
     """Whether a net would gain too little from compiled products to pay for loading numba.
 
@@ -67,7 +79,7 @@ _LEAST_NODES = 3
 
 def record_runs(flow: Flow) -> None:
     """Make each run of operators that have a `record` method one node, for a tape to replay."""
-    if flow.suits_blas or _is_small(flow) or not kernels.available():
+    if not (flow.suits_tapes and kernels.available()):
         return
     readers, roots = flow.readers(), flow.roots()
     needed = {value: flow.size(value) for value in (*readers, *roots)}

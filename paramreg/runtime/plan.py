@@ -20,12 +20,12 @@ from paramreg.ops.control.subnets import with_nested
 from paramreg.passes import memory
 from paramreg.passes.flow import Flow, Node
 from paramreg.passes.rewrites import REWRITES
-from paramreg.passes.tapes import suits_blas
+from paramreg.passes.tapes import choose_engine
 from paramreg.runtime.cells import Cell, Store
 from paramreg.runtime.replay import Replayer
 
-#: How many combinations of input shapes a plan keeps as checked, and how many lists of steps.
-_CHECKED_SHAPES, _VARIANTS = 1 << 12, 1 << 7
+#: About how many shapes of inputs a plan keeps as checked, and how many lists of steps.
+_CHECKED_SHAPES, _VARIANTS = 1 << 18, 1 << 7
 
 
 class _Step(NamedTuple):
@@ -113,14 +113,14 @@ class Plan:
             exact = self._flow.infer(dict(zip(self.inputs, types)))
             ranks = tuple(TensorType(t.shape and (None,) * len(t.shape), t.dtype) for t in types)
             flow = self._flow.typed(exact)
-            key = ranks, *flow.sizes
+            choose_engine(flow)
+            key = ranks, flow.suits_blas, flow.suits_tapes, *flow.sizes
             compiled = self._by_sizes.get(key) or self._by_sizes.keep(key, self._compile(flow))
-            self._by_shapes.keep(shapes, compiled)
+            self._by_shapes.keep(shapes, compiled, len(shapes) + 8)
         return compiled
 
     def _compile(self, flow: Flow) -> tuple[Flow, list[_Step]]:
         """Rounded sizes may guide the passes; they may rely only on ranks."""
-        flow.suits_blas = suits_blas(flow)
         if self._rewrite:
             for rewrite in REWRITES:
                 rewrite(flow)

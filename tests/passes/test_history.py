@@ -8,6 +8,7 @@ from paramreg import layers, optim
 from paramreg.graph import Op, TensorType
 from paramreg.graph.caches import BoundedCache
 from paramreg.passes.shapes import args_key, infer_op
+from paramreg.runtime.plan import Plan
 
 
 def test_arguments_that_only_look_alike_have_different_keys():
@@ -45,3 +46,18 @@ def test_a_cycle_just_too_long_for_a_cache_mostly_hits():
             cache.keep(key, None)
         assert len(cache) <= 64
     assert misses < 65 * 4
+
+
+def test_many_lists_of_ids_share_one_plan(monkeypatch):
+    model, compiled, compile = pr.ModelHelper("m"), [], Plan._compile
+    monkeypatch.setattr(Plan, "_compile", lambda *args: compiled.append(1) or compile(*args))
+    bags = []
+    for n in range(8):
+        ids, lengths = (model.input(f"{kind}{n}", (None,), "int32") for kind in ("ids", "lengths"))
+        bags.append(layers.embedding_bag(model, ids, f"table{n}", 9, 4, lengths=lengths))
+    net = optim.Adagrad().minimize(model, model.net.SumSqrElements(model.net.Sum(bags)))
+    ws = pr.Workspace(model)
+    for sizes in np.random.default_rng(0).integers(1, 40, (20, 8)):
+        feeds = {f"ids{n}": np.zeros(size, "i") for n, size in enumerate(sizes)}
+        ws.run(net, feeds | {f"lengths{n}": [size] for n, size in enumerate(sizes)})
+    assert len(compiled) == 1

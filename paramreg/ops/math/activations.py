@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from paramreg.graph import Array, TensorType
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.math.elementwise import Term, Unary, blocks, masked, unary
 from paramreg.ops.math.erf import erf

@@ -9,9 +9,8 @@ import numpy as np
 from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, TensorType
-from paramreg.ops.base import Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.math.broadcasting import Binary, sum_to
 from paramreg.ops.math.elementwise import Unary, masked, nonzero, unary

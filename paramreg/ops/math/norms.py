@@ -6,9 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.nn.standardize import divisor, sum_over, widened
 from paramreg.ops.shapes import (

@@ -9,10 +9,9 @@ import numpy as np
 from paramreg.arrays import INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.ops.base import Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops.dtypes import KeepsDtype
+from paramreg.ops.base import KeepsDtype
 from paramreg.ops.math.broadcasting import total
 from paramreg.ops.math.elementwise import masked
 

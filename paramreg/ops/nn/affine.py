@@ -5,9 +5,8 @@ from typing import Any
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.math.linear import as_matrix
 from paramreg.ops.nn.standardize import PerChannel, sum_over, widened

@@ -8,9 +8,8 @@ import numpy as np
 from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.ops.base import Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.nn.cross_entropy import label_places, labelled_rows
 from paramreg.ops.nn.standardize import (

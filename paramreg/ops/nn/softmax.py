@@ -9,9 +9,8 @@ from paramreg import kernels
 from paramreg.arrays import is_float
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, TensorType
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.math.linear import as_matrix
 from paramreg.ops.nn.cross_entropy import (

@@ -11,8 +11,7 @@ from paramreg.arrays import FLOAT32, is_float
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
 from paramreg.ops.arguments import Ints
-from paramreg.ops.base import Operator
-from paramreg.ops.dtypes import KeepsDtype
+from paramreg.ops.base import KeepsDtype, Operator
 from paramreg.ops.emit import Backward
 from paramreg.ops.shapes import Tensor, require, require_float, require_rank, same_dim
 

@@ -1,3 +1,3 @@
 """Reading, writing and summing rows by their ids."""
 
-from paramreg.ops.sparse import bag_gradients, bags, lookups, scatters, segments, unique
+from paramreg.ops.sparse import bags, lookups, scatters, segments

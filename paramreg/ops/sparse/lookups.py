@@ -10,10 +10,9 @@ from paramreg.arrays import FLOAT32, INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, GradientSlice, TensorType
 from paramreg.ops.arguments import dtype_code
-from paramreg.ops.base import Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,

@@ -6,9 +6,8 @@ from typing import Literal
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
@@ -22,8 +21,7 @@ from paramreg.ops.shapes import (
     same_shape,
 )
 from paramreg.ops.sparse.lookups import check_ids, take
-from paramreg.ops.sparse.segments import segment_sum
-from paramreg.ops.sparse.unique import unique
+from paramreg.ops.sparse.segments import segment_sum, unique
 
 
 class _Scattering(KeepsDtype):

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from paramreg import kernels
-from paramreg.arrays import FLOAT32, STRING
+from paramreg.arrays import FLOAT32, INT32, STRING
 from paramreg.graph import Array, Dim, DType, GradientSlice
-from paramreg.ops.base import Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,
@@ -204,3 +203,34 @@ class SparseToDense(Operator):
         yield case(draw.ints(4, 6, dtype="int64"), values, output_first_dim=7)
         yield case(draw.ints(4, 6), values, draw.floats(*values.shape))
         yield case(draw.ints(4, 6), draw.ints(9, 6, 2))
+
+
+def unique(ids: Array) -> tuple[Array, Array]:
+    """The distinct values of a vector of ids in ascending order, and the place of each id there."""
+    distinct, places = np.unique(ids, return_inverse=True)
+    return distinct, places.astype(INT32)
+
+
+@register_op
+class Unique(Operator):
+    """The distinct ids in ascending order, and optionally the place of each id among them."""
+
+    inputs = "indices:index"
+    outputs = "unique remapping?"
+    stops_gradient = True
+
+    def infer(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        require_integer_vector(ids, "indices")
+        return Tensor((None,), ids.dtype), Tensor(ids.shape, INT32)
+
+    def infer_dtypes(self, *dtypes: DType | None) -> Sequence[DType | None]:
+        return [dtypes[0], INT32]
+
+    def run(self, ids: Array) -> tuple[Array, Array]:
+        return unique(ids)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Iterator[Case]:
+        yield case(draw.ints(6, 9) - 2)
+        yield case(draw.ints(6, draw.dim(0, 9), dtype="int64"), outputs=2)
+        yield case(draw.ints(50, 100), outputs=2)

@@ -8,9 +8,8 @@ from paramreg.arrays import BOOL, INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
 from paramreg.ops.arguments import Ints
-from paramreg.ops.base import Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import Tensor, canonical_axis, require
 

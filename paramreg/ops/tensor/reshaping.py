@@ -10,9 +10,8 @@ from paramreg.arrays import INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Dim, DType, Shape, TensorType
 from paramreg.ops.arguments import Ints
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,

@@ -7,9 +7,8 @@ import numpy as np
 from paramreg.arrays import INT32
 from paramreg.graph import Array, Shape
 from paramreg.ops.arguments import Ints
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import (
     Tensor,

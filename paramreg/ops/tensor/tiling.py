@@ -9,10 +9,9 @@ from paramreg.arrays import INT64
 from paramreg.errors import ShapeError
 from paramreg.graph import Array, Dim, TensorType
 from paramreg.ops.arguments import dtype_code
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import Tensor, broadcast, canonical_axis, count, require, require_integer
 from paramreg.ops.tensor.reshaping import shaped_by

@@ -8,9 +8,8 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.shapes import Tensor, count, require_float, same_dim
 from paramreg.ops.updates.stepping import require_number
 

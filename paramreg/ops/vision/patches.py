@@ -57,7 +57,7 @@ def convolve_scaled(
     if not (x.size and is_alike and kernels.multiplies(work, x, w, *factors, *shortcut)):
         return None
     y, windows = _new_slabs(shape, x), _windows(_padded_slabs(x, axes), axes, sizes)
-    scaling = kernels.Scaling(*factors, _as_slabs(shortcut[0]) if shortcut else None, relu)
+    scaling = *factors, _as_slabs(shortcut[0]) if shortcut else None, relu
     return _as_batch(y) if kernels.convolve(windows, w, None, y, groups, scaling) else None
 
 

@@ -10,9 +10,8 @@ import numpy as np
 from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, Shape
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import Tensor, require, require_float, same_shape
 from paramreg.ops.vision.geometry import Axis, Sliding, register_ranks

@@ -7,10 +7,9 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.ops.base import register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
-from paramreg.ops.dtypes import KeepsDtype
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.nn.standardize import widened
 from paramreg.ops.shapes import Tensor, require, require_float, require_rank, same_dim, same_shape

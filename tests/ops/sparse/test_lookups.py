@@ -10,8 +10,7 @@ from paramreg.errors import ParamregError
 from paramreg.graph import Op, TensorType
 from paramreg.ops import bind
 from paramreg.ops.sparse.lookups import check_ids
-from paramreg.ops.sparse.segments import segment_sum
-from paramreg.ops.sparse.unique import unique
+from paramreg.ops.sparse.segments import segment_sum, unique
 from paramreg.passes.gradients import Request, differentiate
 from tests.support.operators import dense, evaluate
 
