@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import importlib.util
 import json
 import os
 import shutil
@@ -20,12 +21,14 @@ NATIVE = [sys.executable, "-m", "benchmarks.with_native"]
 PORTED = [sys.executable, "-m", "paramreg.caffe2", "-m", "benchmarks.with_caffe2"]
 LANGUAGE = [sys.executable, "-m", "benchmarks.language"]
 MODULE = [sys.executable, "-m", "benchmarks.with_module"]
+FILES = [sys.executable, "-m", "benchmarks.checkpoints"]
 CAFFE2 = [PEERS / "caffe2/bin/python", "-m", "benchmarks.with_caffe2"]
 TORCH = [PEERS / "torch/bin/python", "-m", "benchmarks.with_torch"]
 # What goes before a command to run it without the `fast` extra, and with no kernel compiled yet.
 PLAIN, COLD = ["env", "PARAMREG_FAST=0"], ["env", "NUMBA_CACHE_DIR={empty}"]
 
 GRAPHS = ["build", "backward", "clone"]
+CHECKPOINTS = ["save_checkpoint", "save_npz", "load_checkpoint", "load_npz", "resume"]
 TRAINING = ["train_siamese", "train_rnn", "train_sparse"]
 INFERENCE = ["resnet50", "albert"]
 GPT2 = {"decode": "transformers", "train_lora": "peft"}
@@ -57,6 +60,7 @@ FLOORS = {
     "train_lora": {"peft": 1},
 }
 MOST_WITH_EXTRA, MOST_AT_TEN_TIMES, MOST_IMPORT_SECONDS, MOST_COLD_SECONDS = 1.1, 12, 0.3, 2
+MOST_READS_PER_CHECK, MOST_MIB_OF_COMMAND, MOST_INSPECT_SECONDS = 2, 200, 0.5
 IMPORT = (
     "import time; t = time.perf_counter(); import paramreg; print([time.perf_counter() - t, 0])"
 )
@@ -156,6 +160,7 @@ class Bench:
     def scaled(self, name):
         # Only a short run can fall wholly into a quiet moment, so the least times do not compare.
         apis = NATIVE, [*PLAIN, *NATIVE], PORTED if name in GRAPHS else None
+        apis = (FILES, None, None) if name in CHECKPOINTS else apis
         commands = [api and [*api, name, scale] for api in apis for scale in ("1", "10")]
         results, cells = self.best(*commands, pick=statistics.median), []
         for small, large in zip(results[::2], results[1::2]):
@@ -163,6 +168,32 @@ class Bench:
             cells.append("{} time, {} memory".format(*map(ratio, growth)) if growth else "")
             self.expect(max(growth, default=0) <= MOST_AT_TEN_TIMES, f"{name} grows {cells[-1]}")
         return [f"{name}, ten times the size", *cells, ""]
+
+    def hub_folder(self, name):
+        compileall.compile_dir(ROOT / "paramreg", quiet=1)
+        (found,), cells = self.once([*FILES, name]), []
+        for cache, key in (("cached", ""), ("from disk", "cold ")):
+            call, read = found[f"{key}call"], found[f"{key}read"]
+            cells.append(f"{cache} {shown(name, call)}, {ratio(call / read)} a read")
+            self.expect(call / read <= MOST_READS_PER_CHECK, f"check_checkpoint takes {cells[-1]}")
+        commands = []
+        for command in ("inspect", "check", "repair"):
+            seconds, peak = found[command]
+            commands.append(f"{command} {shown(name, seconds)}, {peak:.0f} MiB")
+            self.expect(peak <= MOST_MIB_OF_COMMAND, commands[-1])
+        self.expect(found["inspect"][0] <= MOST_INSPECT_SECONDS, commands[0])
+        reads = found["check"][0] / found["read"]
+        self.expect(reads <= MOST_READS_PER_CHECK, f"the check command takes {ratio(reads)} a read")
+        peer = f"read {shown(name, found['read'])}; check_checkpoint {'; '.join(cells)}"
+        return ["commands on a folder of 2 GiB", "; ".join(commands), "", "", peer]
+
+    def torch_save(self, name):
+        if not importlib.util.find_spec("torch"):
+            return [name, "", "", "", "PyTorch is not installed"]
+        ((ours, peer),) = self.best([*FILES, name])
+        self.expect(ours <= peer, f"{name} is {ratio(peer / ours)} torch.load")
+        cell = f"torch.load(mmap=True) {shown(name, peer)}: {ratio(peer / ours)}"
+        return [name, shown(name, ours), "", "", cell]
 
     def imported(self, name):
         compileall.compile_dir(ROOT / "paramreg", quiet=1)  # As installing does.
@@ -189,6 +220,9 @@ def rows():
     found["compiling"] = [(Bench.compiling, TRAINING + INFERENCE)]
     found["module"] = [(Bench.as_module, n) for n in ("train_siamese", "train_rnn", "resnet50")]
     found["scaling"] = [(Bench.scaled, name) for name in GRAPHS]
+    found["scaling_files"] = [(Bench.scaled, name) for name in CHECKPOINTS]
+    found["hub_folder"] = [(Bench.hub_folder, "hub_folder")]
+    found["open_torch_save"] = [(Bench.torch_save, "open_torch_save")]
     found["import"] = [(Bench.imported, "import")]
     return found
 

@@ -27,6 +27,7 @@ from transformers.core_model_loading import (
     PrefixChange,
     WeightRenaming,
     apply_renamings,
+    revert_weight_conversion,
 )
 from transformers.models.auto import modeling_auto
 
@@ -148,6 +149,15 @@ def saved_spelling(model):
         if isinstance(step, WeightRenaming) and not isinstance(step, PrefixChange)
     ]
     return lambda name: apply_renamings(name, back)
+
+
+def split_on_saving(model, names):
+    """Those of the names that `save_pretrained` writes as several tensors."""
+    tensors = model.state_dict()
+    held = names & tensors.keys()
+    return {
+        name for name in held if len(revert_weight_conversion(model, {name: tensors[name]})) > 1
+    }
 
 
 class Variants:
@@ -302,6 +312,7 @@ def entry_of(cls):
     is_counted = any(is_numbered(pair) and ".shared_transf" not in pair[0] for pair in pairs)
     counts = dict(counts_of(variants, fullest)) if is_counted else {}
     needed = {*ends, *(name for pair in pairs if not is_numbered(pair) for name in pair)}
+    needed -= split_on_saving(model, needed)
     spellings = [
         {word: case_of(variants, changes, counts, needed, spell) for word, changes in cases.items()}
         for spell in (str, saved_spelling(model))

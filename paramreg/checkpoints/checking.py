@@ -61,7 +61,7 @@ class Examination:
                 alike[_sample(array)].append(name)
             storage.release(array)
         self.broken = [tie for tie in file.groups if tie.differing]
-        self._tie_of = {name: tie for tie in file.groups for name in tie.names}
+        self._tie_of = {name: tie for tie in reversed(file.groups) for name in tie.names}
         self.duplicates = [found for names in alike.values() for found in self._among(names)]
         # Biases that are added up get the same updates, as at a ResNet's shortcuts. They count
         # only beside weights that are equal too.
@@ -127,6 +127,7 @@ class Examination:
         is_configured = set(names) <= set(tie.configured)
         by = f"config.json ({self.file.architecture.name})" if is_configured else "its metadata"
         a, b = (storage.comparable(self.file.tensors[side]) for side in names)
+        a = tie.view.of(a) if tie.view else a
         choices = [name, *tie.differing]
         if a is None or b is None or a.dtype.kind in "OSU" or b.dtype.kind in "OSU":
             how = "their values differ"
@@ -197,8 +198,8 @@ class Examination:
 
     def is_declared(self, duplicate: Duplicate) -> bool:
         """Whether the file or its config makes these names one tensor."""
-        tie = self._tie_of.get(duplicate.names[0])
-        return tie is not None and all(name in tie.names for name in duplicate.names)
+        ties = [self._tie_of.get(name) for name in duplicate.names]
+        return all(ties) and len({tie.canonical for tie in ties if tie}) == 1
 
     def of_duplicate(self, duplicate: Duplicate) -> Finding:
         """The finding for values that are stored more than once."""

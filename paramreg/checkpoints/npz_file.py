@@ -1,5 +1,6 @@
 """numpy's `.npz` files. Each member's zip comment, which numpy ignores, holds its aliases."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -122,9 +123,13 @@ def write(path: PathLike, tensors: Mapping[str, Stored], table: Table) -> None:
 
 
 def _parts(table: Table, names: Mapping[str, Stored]) -> Iterator[bytes]:
-    """What the table tells of each tensor. No tensor searches the aliases of the others."""
-    aliases: dict[str, dict[str, str]] = defaultdict(dict)
+    """What the table tells of each tensor. No tensor searches the ties of the others."""
+    aliases: dict[str, dict[str, Any]] = defaultdict(dict)
+    views = copy.copy(aliases)
     for alias, name in table.aliases.items():
         aliases[name][alias] = name
+    for alias, view in table.views.items():
+        views[view.root][alias] = view
     for name in names:
-        yield dataclasses.replace(table, aliases=aliases[name]).part(name).to_json().encode()
+        own = dataclasses.replace(table, aliases=aliases[name], views=views[name])
+        yield own.part(name).to_json().encode()

@@ -62,19 +62,20 @@ def _initializers(model: Any) -> Iterator[tuple[str, Any, Any]]:
 
 
 def read(path: Path) -> tuple[dict[str, Stored], Table]:
-    """The initializers, with the aliases and tags that `export_onnx` notes."""
+    """The initializers, with the ties and tags that `export_onnx` notes."""
     model, mapped = _parse(path), functools.cache(files.mapped)
     with files.reading(path):
         tensors = {name: _stored(path, tensor, mapped) for name, _, tensor in _initializers(model)}
         noted = {str(entry.key): entry.value for entry in model.metadata_props}
         parts = [
             f"{json.dumps(part)}:{noted[f'paramreg.{part}']}"
-            for part in ("aliases", "tags")
+            for part in ("aliases", "tags", "views")
             if f"paramreg.{part}" in noted
         ]
-        table = Table.from_json("{" + ",".join(['"version":1', *parts]) + "}")
+        table = Table.from_json("{" + ",".join(['"version":2', *parts]) + "}")
     # Optimizers of ONNX files drop and rename initializers, and keep the metadata.
     table.aliases = {alias: name for alias, name in table.aliases.items() if name in tensors}
+    table.views = {alias: view for alias, view in table.views.items() if view.root in tensors}
     return tensors, table
 
 

@@ -61,8 +61,6 @@ class Checkpoint(Mapping[str, Array]):
                 raise FormatError(
                     f"{self.path}: The alias {alias!r} points to {name!r}, which it does not hold."
                 )
-        if self.index and not mending:
-            self._require_agreement(self.index)
         for alias, view in self.table.views.items():
             try:
                 view.shape_of(self.tensors[view.root].shape)
@@ -70,19 +68,24 @@ class Checkpoint(Mapping[str, Array]):
                 raise FormatError(
                     f"{self.path}: {alias!r} is {view}, which it does not hold."
                 ) from None
+        if self.index and not mending:
+            self._require_agreement(self.index)
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
     def __getitem__(self, name: str) -> Array:
-        stored = self.tensors.get(name) or self.tensors.get(self.table.aliases.get(name, name))
-        if stored is None:
-            hint = did_you_mean(name, [*self.tensors, *self.table.aliases])
+        return self.stored(name).load()
+
+    def stored(self, name: str) -> Stored:
+        """The tensor of any name. One that is stored under an alias or a view has its own."""
+        if name not in self:
+            hint = did_you_mean(name, [*self.tensors, *self.table.aliases, *self.table.views])
             raise UnknownNameError(f"{self.path} has no tensor {name!r}.{hint}")
-        return stored.load()
+        return self.table.tensor_of(name, self.tensors)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.tensors or name in self.table.aliases
+        return name in self.tensors or name in self.table.aliases or name in self.table.views
 
     def __iter__(self) -> Iterator[str]:
         others = {*self.table.state, *self.table.aliases, *self.table.views}
@@ -94,11 +97,13 @@ class Checkpoint(Mapping[str, Array]):
     def __repr__(self) -> str:
         return f"<Checkpoint {str(self.path)!r} of {len(self)} parameters>"
 
-    def names(self) -> dict[str, tuple[str, ...]]:
-        """Per parameter, its stored name and then its aliases."""
+    def names(self, *, views: bool = False) -> dict[str, tuple[str, ...]]:
+        """Per parameter, its stored name, its aliases and, if asked for, its views."""
         groups = {name: [name] for name in self}
         for alias, name in self.table.aliases.items():
             groups.get(name, []).append(alias)
+        for alias, view in self.table.views.items() if views else ():
+            groups.get(self.table.aliases.get(view.root, view.root), []).append(alias)
         return {name: tuple(group) for name, group in groups.items()}
 
     def paths(self) -> list[Path]:
@@ -126,8 +131,10 @@ class Checkpoint(Mapping[str, Array]):
     def with_true_ties(self) -> "Checkpoint":
         """This checkpoint with the ties of its config as aliases, and without the broken ones."""
         aliases = {alias: name for tie in self.groups for alias, name in tie.aliases().items()}
+        broken = {name for tie in self.groups for name in tie.differing}
+        views = {alias: view for alias, view in self.table.views.items() if alias not in broken}
         tied = copy.copy(self)
-        tied.table = dataclasses.replace(self.table, aliases=aliases)
+        tied.table = dataclasses.replace(self.table, aliases=aliases, views=views)
         return tied
 
     def _read(self, mending: bool) -> Contents:

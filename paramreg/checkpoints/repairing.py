@@ -36,6 +36,7 @@ from paramreg.errors import (
     listing,
     warn,
 )
+from paramreg.registry.derived import Transposed, View
 
 #: A clone's history and a download's records describe the old files.
 _NOT_COPIED = (".git", ".cache")
@@ -81,6 +82,7 @@ class Repair:
         #: Whether the copy is for transformers, which knows only the ties of the config.
         self._has_config = bool(self._folder and file.architecture.name)
         self._tensors, self._aliases = dict(file.tensors), dict(file.table.aliases)
+        self._views = dict(file.table.views)
         self._config: object = None
 
         self._found = found = Examination(file, progress)
@@ -140,11 +142,27 @@ class Repair:
             holders = tie.names
             if tie.differing and tie not in apart:
                 holders = dict.fromkeys(tie.names, self._winner(tie, keep))
-            if tie.differing or (changes_config and tie.configured):
+            if tie.view and tie.differing:
+                self._mend_view(tie.differing[0], tie.view, holders)
+            elif tie.differing or (changes_config and tie.configured):
                 self._regroup(tie, holders)
             elif not self._folder:  # A file on its own has no config to tell the tie.
                 absent = {n: held for n, held in holders.items() if n not in self._tensors}
                 self._aliases.update(absent)
+
+    def _mend_view(self, alias: str, view: View, holders: dict[str, str]) -> None:
+        if holders[alias] != holders[view.root]:
+            del self._views[alias]
+            return
+        part, whole = self._tensors.pop(alias), self._tensors[view.root]
+        if holders[alias] == alias:
+            if part.shape != view.shape_of(whole.shape):
+                raise _Refused(
+                    f"{alias!r} does not have the shape of {view}, so it cannot be kept."
+                )
+            array = whole.load().copy()
+            view.of(array)[...] = part.load()
+            self._tensors[view.root] = Stored.of(array)
 
     def _choices(self, tie: Tie) -> list[str]:
         found, sides = self._found, [tie.canonical, *tie.differing]
@@ -189,6 +207,8 @@ class Repair:
             self._aliases.pop(first, None)
             for name in others:
                 self._tensors.pop(name, None)
+                for alias in [a for a, view in self._views.items() if view.root == name]:
+                    self._views[alias] = View.from_data(first, self._views[alias].to_data())
                 self._aliases[name] = first
                 if self._has_config and name in configured and not self._file.is_of_torch:
                     del self._aliases[name]
@@ -197,19 +217,34 @@ class Repair:
         file, names = self._file, duplicate.names
         if self._container == "onnx":
             return True
-        tie = next((tie for tie in file.groups if names[0] in tie.names), None)
-        if self._container == "minidb" or duplicate.transposed:
+        if self._container == "minidb":
             return False
-        if tie and self._found.is_declared(duplicate):
-            if not tie.differing and self._config is None:
-                self._regroup(tie, tie.names)
+        if self._found.is_declared(duplicate):
+            for tie in (tie for tie in file.groups if tie.names.keys() & set(names)):
+                if tie.view and not tie.differing:
+                    self._tensors.pop(list(tie.names)[1], None)
+                elif not tie.differing and self._config is None:
+                    self._regroup(tie, tie.names)
             return self._config is None
         is_changed = any(self._tensors.get(name) is not file.tensors[name] for name in names)
-        # Each has its own optimizer state, so they would not stay equal.
-        if self._has_config or is_changed or set(names[1:]) & set(file.table.state.values()):
+        # With optimizer state or adapters of their own, they would not stay equal.
+        are_apart = set(names[1:]) & {*file.table.state.values(), *file.table.adapters}
+        targets = {*self._aliases.values(), *(view.root for view in self._views.values())}
+        cannot_turn = duplicate.transposed and (file.index or targets & set(duplicate.transposed))
+        if (
+            self._has_config
+            or is_changed
+            or are_apart
+            or cannot_turn
+            or self._views.keys() & set(names)
+        ):
             return False
-        aliases = [alias for alias, name in self._aliases.items() if name in names]
-        self._separate([list(dict.fromkeys([*names, *aliases]))], file.tensors[names[0]])
+        same = [name for name in names if name not in duplicate.transposed]
+        same += [alias for alias, name in self._aliases.items() if name in same]
+        self._separate([list(dict.fromkeys(same))], file.tensors[names[0]])
+        for name in duplicate.transposed:
+            del self._tensors[name]
+            self._views[name] = Transposed(names[0])
         return True
 
     def _require_values(self) -> None:
@@ -241,7 +276,7 @@ class Repair:
                     self._write_shard(path.with_name(name), file.index.shards[name], contents)
                 file.index.write(path, shards)
             elif file.container in ("safetensors", "torch"):
-                table = dataclasses.replace(file.table, aliases=self._aliases)
+                table = self._table()
                 self._write_shard(path, (file.tensors, file.table), (self._tensors, table))
             else:
                 self._write_file(path)
@@ -258,9 +293,12 @@ class Repair:
             groups = [(found.names, found.transposed) for found in self._found.duplicates]
             onnx_file.write_without_copies(file.path, path, groups)
             return
-        tags = {name: tags for name, tags in file.table.tags.items() if name in self._tensors}
-        table = dataclasses.replace(file.table, aliases=self._aliases, tags=tags)
-        writer.write(path, self._container, file, self._watched(self._tensors), table)
+        writer.write(path, self._container, file, self._watched(self._tensors), self._table())
+
+    def _table(self) -> Table:
+        table = self._file.table
+        tags = {name: tags for name, tags in table.tags.items() if name in self._tensors}
+        return dataclasses.replace(table, aliases=self._aliases, views=self._views, tags=tags)
 
     def _shards(self) -> dict[str, Contents]:
         """A tensor stays in its shard. One with a new name goes where its values were."""
@@ -279,7 +317,7 @@ class Repair:
     def _write_shard(self, path: Path, old: Contents, new: Contents) -> None:
         source, (tensors, table) = self._file.path.with_name(path.name), new
         is_same = tensors.keys() == old[0].keys() and all(tensors[n] is old[0][n] for n in tensors)
-        if is_same and table.aliases == old[1].aliases:
+        if is_same and (table.aliases, table.views) == (old[1].aliases, old[1].views):
             _copy(source, path)
             self._advance(sum(map(storage.nbytes, tensors.values())))
         elif not self._file.index and self._file.is_of_torch:

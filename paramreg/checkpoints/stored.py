@@ -1,7 +1,7 @@
 """What a checkpoint holds, in any of its containers."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +52,12 @@ class Table:
     views: dict[str, View] = field(default_factory=dict)
     #: The tensors that a reparameterization added, each with that one as it prints.
     adapters: dict[str, str] = field(default_factory=dict)
+
+    def tensor_of(self, name: str, tensors: Mapping[str, Stored]) -> Stored:
+        """The tensor that is stored under a name, or else what that is an alias or a view of."""
+        if name not in tensors and name in self.views:
+            return tensors[self.views[name].root].through(self.views[name])
+        return tensors[name if name in tensors else self.aliases[name]]
 
     def part(self, name: str) -> "Table":
         """What the table tells of one tensor."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from paramreg.checkpoints import storage, values
 from paramreg.checkpoints.architectures import Architecture
 from paramreg.checkpoints.stored import Stored, Table
+from paramreg.registry.derived import View
 
 
 class Tie(NamedTuple):
@@ -18,10 +19,12 @@ class Tie(NamedTuple):
     differing: list[str]
     #: The names that the config ties, in the order in which transformers prefers them.
     configured: list[str]
+    #: If the second name is a view of the first, which is stored too.
+    view: View | None = None
 
     def aliases(self) -> dict[str, str]:
         """The names that truly share a value, each with the stored name that has it."""
-        return {name: holder for name, holder in self.names.items() if name != holder}
+        return {n: holder for n, holder in self.names.items() if n != holder and not self.view}
 
 
 def declared(tensors: Mapping[str, Stored], table: Table, architecture: Architecture) -> list[Tie]:
@@ -43,6 +46,12 @@ def declared(tensors: Mapping[str, Stored], table: Table, architecture: Architec
             holders = {n: n if n in tensors else table.aliases.get(n, canonical) for n in group}
             names = {n: held if held in differing else canonical for n, held in holders.items()}
             ties.append(Tie(names, canonical, differing, [n for n in group if n in configured]))
+    for alias, view in table.views.items():
+        if alias in tensors:
+            sides = {view.root: tensors[view.root].through(view), alias: tensors[alias]}
+            differing = [alias] if _differ(sides, view.root, alias) else []
+            names = {view.root: view.root, alias: alias if differing else view.root}
+            ties.append(Tie(names, view.root, differing, [], view))
     return ties
 
 

@@ -26,6 +26,7 @@ from paramreg.checkpoints.storage import Unreadable
 from paramreg.checkpoints.stored import Stored, Table
 from paramreg.checkpoints.unpickling import Source, Unfinished, Unpickler, as_text
 from paramreg.errors import FormatError, listing
+from paramreg.registry import derived
 
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _CLASSES = {
@@ -298,13 +299,18 @@ def holds(stored: Stored) -> bool:
 def write(path: PathLike, tensors: Mapping[str, Stored], table: Table) -> None:
     """Write a dict of tensors for `torch.load`, atomically. Tied names get one storage."""
     keys = {name: str(key) for key, name in enumerate(tensors)}
-    names = {name: name for name in tensors}
-    names.update((alias, name) for alias, name in table.aliases.items() if alias not in tensors)
+    targets: dict[str, str | derived.View] = {name: name for name in tensors}
+    for ties in (table.aliases, table.views):
+        targets.update((alias, ties[alias]) for alias in ties if alias not in tensors)
     for name, stored in tensors.items():
         if not holds(stored):
             kind = storage.dtype_name(stored)
             raise FormatError(f"PyTorch cannot hold {name!r}, of the dtype {kind}.")
-    entries = [_literal(n) + _pickled(tensors[held], keys[held]) for n, held in names.items()]
+    entries = [
+        _literal(name)
+        + _pickled(tensors[derived.root_of(target)], keys[derived.root_of(target)], target)
+        for name, target in targets.items()
+    ]
     text = b"\x80\x02}" + pickle.MARK + b"".join(entries) + pickle.SETITEMS + pickle.STOP
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, content in (("data.pkl", text), ("byteorder", b"little"), ("version", b"3\n")):
@@ -324,17 +330,23 @@ def _literal(value: object) -> bytes:
     return pickle.dumps(value, 2)[2:-1]
 
 
-def _pickled(stored: Stored, key: str) -> bytes:
-    """The call that makes a contiguous tensor. The newer dtypes have no storage class."""
+def _pickled(stored: Stored, key: str, target: str | derived.View) -> bytes:
+    """The call that makes a tensor or a view of it. The newer dtypes have no storage class."""
     shape, dtype = tuple(map(int, stored.shape)), stored.dtype.name
     kind = next((kind for kind, name in _CLASSES.items() if name == dtype), None)
     length = math.prod(shape) if kind else storage.nbytes(stored)
     named = f"ctorch\n{kind}Storage\n" if kind else "ctorch.storage\nUntypedStorage\n"
     source = [_literal("storage"), named.encode(), *map(_literal, (key, "cpu", length))]
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    offset = 0
+    for step in target.chain() if isinstance(target, derived.View) else ():
+        if isinstance(step, derived.Rows):
+            offset, shape = offset + step.start * strides[0], (step.stop - step.start, *shape[1:])
+        else:
+            shape, strides = shape[::-1], strides[::-1]
     arguments = [
         pickle.MARK + b"".join(source) + pickle.TUPLE + pickle.BINPERSID,
-        *map(_literal, (0, shape, strides, False)),
+        *map(_literal, (offset, shape, strides, False)),
         b"ccollections\nOrderedDict\n" + pickle.EMPTY_TUPLE + pickle.REDUCE,
         b"" if kind else f"ctorch\n{dtype}\n".encode(),
     ]

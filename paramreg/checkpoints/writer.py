@@ -34,8 +34,8 @@ def write(
     aliases = {alias: name for alias, name in table.aliases.items() if name in tensors}
     table = dataclasses.replace(table, aliases=aliases)
     if container == "minidb":  # It has no table of aliases, so every name gets a copy.
-        tensors |= {alias: tensors[name] for alias, name in aliases.items() if alias not in tensors}
-        minidb.write_tensors(path, ((name, stored.load()) for name, stored in tensors.items()))
+        names = dict.fromkeys([*tensors, *aliases, *table.views])
+        minidb.write_tensors(path, ((n, table.tensor_of(n, tensors).load()) for n in names))
     elif container == "safetensors":
         notes = safetensors_file.notes(source.path) if source.container == container else None
         safetensors_file.write(path, tensors, table, notes)

@@ -23,7 +23,7 @@ class Change(NamedTuple):
 
 def changes(old: Checkpoint, new: Checkpoint) -> list[Change]:
     """The differences in parameters, ties and values."""
-    before, after = old.names(), new.names()
+    before, after = old.names(views=True), new.names(views=True)
     found = [
         *_one_sided(before, after, "removed", "untied", "the first"),
         *_one_sided(after, before, "added", "tied", "the second"),
@@ -31,7 +31,15 @@ def changes(old: Checkpoint, new: Checkpoint) -> list[Change]:
     stored_before, stored_after = _stored_under(old), _stored_under(new)
     pairs: dict[tuple[str, str], str] = {}
     for name, stored in stored_before.items():
-        if name in stored_after:
+        was, now = old.table.views.get(name), new.table.views.get(name)
+        if was != now and all(
+            name in side.table.views or name in side.table.aliases for side in (old, new)
+        ):
+            targets = was or old.table.aliases[name], now or new.table.aliases[name]
+            found.append(
+                Change("tied", [name], "{!r} was {!r}, and is {!r}.".format(name, *targets))
+            )
+        if name in stored_after and not (was and was == now):
             pairs.setdefault((stored, stored_after[name]), name)
     with terminal.progress() as progress:
         for done, (pair, name) in enumerate(pairs.items()):
@@ -42,8 +50,8 @@ def changes(old: Checkpoint, new: Checkpoint) -> list[Change]:
 
 def _stored_under(file: Checkpoint) -> dict[str, str]:
     """For each name of a parameter, the tensor that holds its value."""
-    groups = file.names().items()
-    return {name: name if name in file.tensors else key for key, names in groups for name in names}
+    own, groups = {*file.tensors, *file.table.views}, file.names(views=True).items()
+    return {name: name if name in own else key for key, names in groups for name in names}
 
 
 def _one_sided(ours: _Groups, theirs: _Groups, lone: str, tie: str, side: str) -> Iterator[Change]:
@@ -67,13 +75,16 @@ def _one_sided(ours: _Groups, theirs: _Groups, lone: str, tie: str, side: str) -
 def _tensor_changes(
     name: str, old: Checkpoint, new: Checkpoint, a: str, b: str
 ) -> Iterator[Change]:
-    x, y = old.tensors[a], new.tensors[b]
+    x, y = old.stored(a), new.stored(b)
     if _type(x) != _type(y):
         message = f"{name!r} was {_type(x)}, and is {_type(y)}."
         yield Change("dtype" if x.shape == y.shape else "shape", [name], message)
     if a in old.table.tags and b in new.table.tags and old.table.tags[a] != new.table.tags[b]:
         were, are = (listing(tags) or "none" for tags in (old.table.tags[a], new.table.tags[b]))
         yield Change("tags", [name], f"The tags of {name!r} were {were}, and are {are}.")
+    made = [side.table.adapters.get(key) for side, key in ((old, a), (new, b))]
+    if all(made) and made[0] != made[1]:
+        yield Change("adapter", [name], f"{name!r} was of {made[0]}, and is of {made[1]}.")
     if x.shape != y.shape:
         return
     is_numeric = all(storage.is_readable(side) and side.dtype.kind not in "OSU" for side in (x, y))

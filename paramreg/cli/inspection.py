@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from paramreg.arrays import Shape, TensorType, human_bytes
@@ -32,6 +32,9 @@ def _of_model(model: "ModelHelper") -> Report:
         else _parameter(p.names, p.shape, p.dtype.name, p.nbytes, p.tags)
         for p in declared
     ]
+    views = {alias: view for p in declared for alias, view in p.views.items()}
+    adapters = {name: repr(p.reparameterization) for p in declared for name in p.adapters}
+    _note_derived(parameters, views, adapters)
     return {
         "kind": "model",
         "name": model.name,
@@ -48,14 +51,32 @@ def _of_checkpoint(file: Checkpoint) -> Report:
         dtype, nbytes = storage.dtype_name(stored), storage.nbytes(stored)
         return _parameter(names, stored.shape, dtype, nbytes, tags)
 
-    parameters = list(map(entry, file.names().values()))
-    saved = sum(p["bytes"] for p in parameters for name in p["aliases"] if name not in file.tensors)
+    parameters = list(map(entry, file.names(views=True).values()))
+    _note_derived(parameters, file.table.views, file.table.adapters)
+    spared = (name for p in parameters for name in p["aliases"] if name not in file.tensors)
+    saved = sum(storage.nbytes(file.stored(name)) for name in spared)
     return {
         "kind": "checkpoint",
         "name": file.path.name,
         "state": [entry([name]) for name in file.table.state if name in file.tensors],
         **_totals(parameters, saved),
     }
+
+
+def _note_derived(
+    parameters: list[Report], views: Mapping[str, object], adapters: Mapping[str, str]
+) -> None:
+    """Add which aliases are views, and what added a parameter, where there is any."""
+    for parameter in parameters:
+        if own := {name: repr(views[name]) for name in parameter["aliases"] if name in views}:
+            parameter["views"] = own
+        if parameter["name"] in adapters:
+            parameter["adapter"] = adapters[parameter["name"]]
+
+
+def _aliases(parameter: Report) -> list[str]:
+    views = parameter.get("views", {})
+    return [f"{name} = {views[name]}" if name in views else name for name in parameter["aliases"]]
 
 
 def _blob(name: str, kind: TensorType) -> Report:
@@ -113,11 +134,12 @@ def _type_cells(blob: Report) -> tuple[str, str]:
 
 
 def _row(parameter: Report) -> tuple[str, ...]:
-    aliases = list(parameter["aliases"])
+    aliases = _aliases(parameter)
     if len(aliases) > _ALIASES_SHOWN:
         aliases[_ALIASES_SHOWN - 1 :] = [f"and {len(aliases) - _ALIASES_SHOWN + 1} more"]
     sizes = (*_type_cells(parameter), human_bytes(parameter["bytes"]))
-    notes = (", ".join(parameter["tags"]), ", ".join(aliases))
+    tags = [*parameter["tags"], *filter(None, [parameter.get("adapter")])]
+    notes = (", ".join(tags), ", ".join(aliases))
     return (parameter["name"], *(sizes if parameter["shape"] is not None else "???"), *notes)
 
 
@@ -133,5 +155,5 @@ def explanation(source: Loaded | Checkpoint, name: str) -> Report:
         lines = source.model.registry.explain(name).split("\n")
     else:
         facts = ", ".join([f"{found['dtype']} {found['shape']}", *found["tags"]])
-        lines = [f"{found['name']}: {facts}", *(f"  also named {a}" for a in found["aliases"])]
+        lines = [f"{found['name']}: {facts}", *(f"  also named {a}" for a in _aliases(found))]
     return found | {"explanation": lines}

@@ -41,7 +41,6 @@ class Loaded(NamedTuple):
 
     def checkpoint(self) -> Checkpoint:
         """The values as a checkpoint would hold them. None is made before it is read."""
-
         return Tensors(self.path, *contents(self.workspace())[:2])
 
 

@@ -14,6 +14,7 @@ from paramreg.checkpoints import safetensors_file, values
 from paramreg.checkpoints.reader import Checkpoint
 from paramreg.checkpoints.stored import Stored
 from paramreg.cli import main
+from paramreg.derive import Rows, Transposed
 from paramreg.errors import ParamregWarning
 
 A, B = np.random.default_rng(0).normal(size=(2, 8, 4)).astype("f")
@@ -49,7 +50,7 @@ def found(path):
 
 
 def ties(path):
-    return Checkpoint(path).with_true_ties().table.aliases
+    return pr.open_checkpoint(path).ties
 
 
 def contents(path):
@@ -96,9 +97,7 @@ def test_a_finding_gives_the_command_that_mends_it():
 def test_ties_under_any_name(cls, name, alias):
     path = folder({name: A, alias: B}, cls)
     assert found(path) == [("broken-tie", name, alias)]
-    assert (
-        alias not in ties(path) and Checkpoint(path).with_true_ties()[alias].tolist() == B.tolist()
-    )
+    assert alias not in ties(path) and pr.open_checkpoint(path)[alias].tolist() == B.tolist()
     assert found(folder({name: A, alias: A}, cls)) == [("duplicate", name, alias)]
     assert ties(path)[alias] == name
 
@@ -253,6 +252,46 @@ def test_a_files_duplicates_are_stored_once():
     assert (mended.names, mended.wasted_bytes) == (["a", "b"], square.nbytes)
     assert ties("b.safetensors") == {"b": "a"}
     assert command("paramreg repair a.safetensors -o c.pt") == 1
+
+
+def test_a_transpose_is_stored_as_a_view():
+    pr.save_checkpoint("a.safetensors", {"encoder": A, "decoder": A.T})
+    (mended,) = pr.repair_checkpoint("a.safetensors", "b.safetensors")
+    assert mended.wasted_bytes == A.nbytes
+    assert ties("b.safetensors") == {"decoder": Transposed("encoder")}
+
+
+VIEWS = {"turned": Transposed("w"), "part": Transposed(Rows("w", 2, 5))}
+
+
+@pytest.mark.parametrize("suffix", ["npz", "minidb", "pt"])
+def test_commands_keep_and_show_views(suffix, capsys):
+    pr.save_checkpoint("a.safetensors", {"w": A}, ties=VIEWS)
+    command("paramreg inspect a.safetensors")
+    assert "turned = Transposed('w')" in capsys.readouterr().out
+    assert command(f"paramreg convert a.safetensors -o b.{suffix}") == 0
+    copy = pr.open_checkpoint(f"b.{suffix}")
+    assert (copy["turned"].tolist(), copy["part"].tolist()) == (A.T.tolist(), A[2:5].T.tolist())
+    command(f"paramreg diff a.safetensors b.{suffix} --json")
+    changes = json.loads(capsys.readouterr().out.partition("\n")[2])["differences"]
+    assert [change["kind"] for change in changes] == ([] if suffix == "npz" else ["untied"])
+
+
+def test_a_view_that_is_stored_too():
+    pr.save_checkpoint("a.safetensors", {"w": A}, ties=VIEWS, expand_aliases=True)
+    assert [f.kind for f in pr.repair_checkpoint("a.safetensors", "b.safetensors")] == ["duplicate"]
+    file = Checkpoint("a.safetensors")
+    safetensors_file.write("c", file.tensors | {"part": Stored.of(B[:3].T)}, file.table)
+    assert ("broken-tie", "w", "part") in found("c") and list(ties("c")) == ["turned"]
+    for options, rows, part, tied in (
+        ({"keep": ["w"]}, A[2:5], A[2:5], VIEWS),
+        ({"keep": ["part"]}, B[:3], B[:3], VIEWS),
+        ({"untie": True}, A[2:5], B[:3], ["turned"]),
+    ):
+        pr.repair_checkpoint("c", "d.npz", **options)
+        copy = pr.open_checkpoint("d.npz")
+        assert (copy["w"][2:5].tolist(), copy["part"].T.tolist()) == (rows.tolist(), part.tolist())
+        assert found("d.npz") == [] and list(copy.ties) == list(tied)
 
 
 @pytest.mark.parametrize("kind", ["f2", "bfloat16", "float8_e4m3fn", "float8_e5m2", "f4", "f8"])

@@ -81,6 +81,14 @@ def test_views_and_dtypes(pytorch, tmp_path, is_zip):
         assert again["float64"].data_ptr() % 64 == 0
 
 
+def test_views_are_written_on_one_storage(pytorch, tmp_path):
+    table, view = np.arange(12.0).reshape(4, 3), pr.derive.Transposed(pr.derive.Rows("w", 1, 3))
+    pr.save_checkpoint(tmp_path / "a", {"w": table}, ties={"part": view})
+    pr.repair_checkpoint(tmp_path / "a", tmp_path / "b.pt")
+    w, part = pytorch.load(tmp_path / "b.pt").values()
+    assert part.tolist() == table[1:3].T.tolist() and part.data_ptr() == w[1].data_ptr()
+
+
 @FORMS
 @pytest.mark.parametrize("key", ["model", "state_dict", "model_state_dict"])
 def test_weights_beside_an_optimizer(pytorch, tmp_path, key, is_zip):

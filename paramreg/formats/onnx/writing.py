@@ -71,11 +71,13 @@ def _checked_model(program: Program, parameters: Sequence[Parameter]) -> onnx.Mo
         cause = str(error).strip().splitlines()[0]
         raise ParamregError(f"ONNX cannot express {program.name!r}: {cause}") from None
     del model.graph.input[len(program.inputs) :]
-    aliases = {alias: parameter.name for parameter in parameters for alias in parameter.aliases}
-    tags = {parameter.name: sorted(parameter.tags) for parameter in parameters}
-    helper.set_model_props(
-        model, {"paramreg.aliases": json.dumps(aliases), "paramreg.tags": json.dumps(tags)}
-    )
+    noted: dict[str, object] = {
+        "aliases": {n: p.name for p in parameters for n in p.aliases if n not in p.views},
+        "tags": {p.name: sorted(p.tags) for p in parameters},
+    }
+    if views := {n: [p.name, view.to_data()] for p in parameters for n, view in p.views.items()}:
+        noted["views"] = views
+    helper.set_model_props(model, {f"paramreg.{key}": json.dumps(noted[key]) for key in noted})
     return model
 
 
