@@ -22,7 +22,6 @@ from paramreg.kernels.tiles import HEIGHT, LANES, PITCH
 #: For C · gain + shift + shortcut, and then Relu if asked: a gain and a shift for each row, the
 #: shortcut if there is one, laid out as C is, and the flag.
 Scaling = tuple[Array, Array, Array | None, bool]
-_FEW_ROWS = 16
 #: The program for each layout of operands, up to this many bytes in all.
 _programs = BoundedCache[Program](1 << 26)
 
@@ -30,10 +29,6 @@ _programs = BoundedCache[Program](1 << 26)
 def matmul(a: Array, b: Array, bias: Array | None) -> Array:
     """`a @ b`, plus `bias` in each row."""
     bias = None if bias is None else np.ascontiguousarray(bias, FLOAT32).reshape(b.shape[-1])
-    if b.ndim == 2 and b.strides[0] == b.itemsize and len(a) < _FEW_ROWS and a.ndim == 2:
-        transposed = np.empty((b.shape[1], len(a)), FLOAT32)  # Spares transposing all of B.
-        multiply(b.T, a.T, transposed, row_bias=bias)
-        return np.ascontiguousarray(transposed.T)
     if a.shape[:-2] != b.shape[:-2]:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
@@ -73,7 +68,7 @@ def multiply(
     program.run(np.array(list(map(id, operands)), np.int64))
 
 
-def call(layout: Layout, row_biases: int, adds: bool = False, relu: bool = False) -> Call:
+def call(layout: Layout, row_biases: int = 0, adds: bool = False, relu: bool = False) -> Call:
     """The kernel of `multiply`. Its operands are A, B, C, the two biases, a gain and a shortcut.
 
     With a gain, the rows' bias is the shift.

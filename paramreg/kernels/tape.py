@@ -122,13 +122,10 @@ class Tape:
         require(tiles.SUIT_PROCESSOR and a.dtype == b.dtype == FLOAT32 and a.size)
         y = self.new((len(a), b.shape[1]))
         bias = None if bias is None else _matrix(bias.reshape(1, -1))
-        c, row_bias, column_bias = y, None, bias
-        if len(a) == 1 and b.strides[0] == b.itemsize:  # Spares transposing all of B.
-            a, b, c, row_bias, column_bias = b.T, a.T, y.reshape(-1, 1), bias, None
-        key = (a.shape, a.strides, b.shape, b.strides, 0 if row_bias is None else y.size)
+        key = a.shape, a.strides, b.shape, b.strides
         if key not in self._products:
-            self._products[key] = products.call(lay_out(a, b, c, 0, 1, False), key[-1])
-        call, operands = self._products[key], (a, b, c, row_bias, column_bias)
+            self._products[key] = products.call(lay_out(a, b, y, 0, 1, False))
+        call, operands = self._products[key], (a, b, y, None, bias)
         self._calls.append((call, [(-1, 0) if x is None else self._place(x) for x in operands]))
         return y
 

@@ -18,7 +18,9 @@ _LEAST_TOTAL, _LEAST_MULTIPLICATIONS = 1 << 19, 1 << 22
 _BULK = 1 << 20
 #: Inference that uses each element of such matrices fewer times than this mostly waits for memory.
 _FEW_USES = 128
-_PRODUCTS = ("FC", "MatMul", "BatchMatMul", "Conv", "FusedConv")
+#: With fewer rows than this, BLAS packs nothing and is up to three times as quick.
+_FEW_ROWS = 3
+_PRODUCTS = ("FC", "MatMul", "BatchMatMul", "Conv")
 
 
 def choose_engine(flow: Flow) -> None:
@@ -42,13 +44,13 @@ def suits_blas(flow: Flow) -> bool:
     """
     products = _products(flow)
     works = [_multiplications(flow, node) for node in products]
-    if _is_small(flow):  # Unless sizes are unknown until the run.
-        return all(works)
-    if not products or any(node.op.type.startswith("Conv") for node in products):
+    if _is_small(flow) and all(works):  # Some sizes may be unknown until the run.
+        return True
+    if not products or any("Conv" in node.op.type for node in products):
         return False
     matrices = [max(node.reads[:2], key=flow.size) for node in products]
     sizes = list(map(flow.size, matrices))
-    if min(sizes) >= _BULK or (all(works) and sum(works) < 2 * sum(sizes)):
+    if min(sizes) >= _BULK or (all(works) and sum(works) < _FEW_ROWS * sum(sizes)):
         return True
     bulk = sum(size for size in map(flow.size, set(matrices)) if size >= _BULK)
     return sum(works) < _FEW_USES * bulk and not any(node.is_gradient for node in flow.nodes)

@@ -28,7 +28,7 @@ def convolve(
 ) -> Array:
     """The convolution of `x` with `w`, plus `b`, at the spatial `sizes`."""
     y = _new_slabs((len(x), len(w), *sizes), x)
-    if x.size and kernels.multiplies(w.size * len(x) * math.prod(sizes), x, w):
+    if _is_compiled(x, w, sizes):
         windows = _windows(_padded_slabs(x, axes), axes, sizes)
         if kernels.convolve(windows, w, b, y, groups):
             return _as_batch(y)
@@ -52,9 +52,9 @@ def convolve_scaled(
 ) -> Array | None:
     """A convolution, its gain and shift, a shortcut and Relu at once, if a compiled loop can."""
     sizes = [axis.steps(size) for axis, size in zip(axes, x.shape[2:])]
-    shape, work = (len(x), len(w), *sizes), w.size * len(x) * math.prod(sizes)
+    shape = (len(x), len(w), *sizes)
     is_alike = all(other.shape == shape for other in shortcut)
-    if not (x.size and is_alike and kernels.multiplies(work, x, w, *factors, *shortcut)):
+    if not (is_alike and _is_compiled(x, w, sizes, *factors, *shortcut)):
         return None
     y, windows = _new_slabs(shape, x), _windows(_padded_slabs(x, axes), axes, sizes)
     scaling = *factors, _as_slabs(shortcut[0]) if shortcut else None, relu
@@ -107,6 +107,13 @@ def channel_sums(dy: Array) -> Array:
 def arranged(x: Array) -> Array:
     """`x` in the memory order that the functions here use without a copy."""
     return _as_batch(_as_slabs(x))
+
+
+def _is_compiled(x: Array, w: Array, sizes: Sequence[int], *others: Array) -> bool:
+    """Slabs of one window make products with a vector, which BLAS does better."""
+    if not x.size or (len(x) < _LARGE_BATCH and math.prod(sizes) == 1):
+        return False
+    return kernels.multiplies(w.size * len(x) * math.prod(sizes), x, w, *others)
 
 
 def _multiply(a: Array, b: Array, out: Array) -> None:

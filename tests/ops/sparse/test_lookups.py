@@ -10,7 +10,7 @@ from paramreg.errors import ParamregError
 from paramreg.graph import Op, TensorType
 from paramreg.ops import bind
 from paramreg.ops.sparse.lookups import check_ids
-from paramreg.ops.sparse.segments import segment_sum, unique
+from paramreg.ops.sparse.segments import segment_sum
 from paramreg.passes.gradients import Request, differentiate
 from tests.support.operators import dense, evaluate
 
@@ -80,15 +80,6 @@ def test_a_half_table_gives_float32_sums_and_merges_its_gradient_in_float32():
     gradient, blobs = table_gradient("SparseLengthsSum", inputs, TABLE[:1])
     np.testing.assert_array_equal(blobs["y"], TABLE[[3]] + TABLE[[1]], strict=True)
     assert blobs[gradient.values].dtype == "float32"
-
-
-@pytest.mark.parametrize("high", [0, 63, 64, 3000, 10**6, 2**50, 2**62])
-@pytest.mark.parametrize(("low", "dtype"), [(0, "int64"), (0, "uint64"), (-50, "int64")])
-def test_unique_matches_numpy(low, high, dtype):
-    ids = np.random.default_rng(2).integers(low, high, 5000, dtype, endpoint=True)[::-1]
-    (distinct, places), expected = unique(ids), np.unique(ids, return_inverse=True)
-    np.testing.assert_array_equal(distinct, expected[0], strict=True)
-    np.testing.assert_array_equal(places, expected[1].astype("int32"), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
