@@ -102,3 +102,15 @@ def test_ctrl_c_between_two_updates_waits_for_the_whole_step(tmp_path):
         kernels.update = interrupted
     """
     assert trained(tmp_path, before, PARAMREG_FAST="0") == [[0.875], []]
+
+
+def test_a_terminal_is_told_of_compiling_and_only_then(tmp_path):
+    before = """
+        class Terminal:
+            isatty, flush = lambda _: True, lambda _: None
+            write = lambda _, text: text.strip() and warnings.warn(text)
+        sys.stderr = Terminal()
+    """
+    weights, (message,) = trained(tmp_path, before)
+    assert weights == [0.75] and "compiling" in message
+    assert trained(tmp_path, before) == [[0.75], []]
