@@ -58,7 +58,10 @@ FLOORS = {
     "albert": {"PyTorch": 0.7},
     "decode": {"transformers": 1},
     "train_lora": {"peft": 1},
+    "faster_rcnn": {"Caffe2": 1},
+    "mask_rcnn": {"Caffe2": 1},
 }
+LEAST_AS_MODULE = 0.95
 MOST_WITH_EXTRA, MOST_AT_TEN_TIMES, MOST_IMPORT_SECONDS, MOST_COLD_SECONDS = 1.1, 12, 0.3, 2
 MOST_READS_PER_CHECK, MOST_MIB_OF_COMMAND, MOST_INSPECT_SECONDS = 2, 200, 0.5
 IMPORT = (
@@ -154,7 +157,9 @@ class Bench:
         ours, plain, peer = self.best([*MODULE, name], [*PLAIN, *MODULE, name], [*TORCH, name])
         cell = "PyTorch is not installed"
         if peer:
-            cell = f"PyTorch {shown(name, peer[0])}: {ratio(peer[0] / ours[0])}"
+            found = peer[0] / ours[0]
+            cell = f"PyTorch {shown(name, peer[0])}: {ratio(found)}"
+            self.expect(found >= LEAST_AS_MODULE, f"{name} as a module is {ratio(found)} PyTorch")
         return [f"{name}, through to_module", shown(name, ours[0]), shown(name, plain[0]), "", cell]
 
     def scaled(self, name):
