@@ -14,7 +14,7 @@ import paramreg as pr
 from benchmarks import measure
 from benchmarks.measure import fastest
 
-WIDTH, WORDS, LAYERS, SHARDS = 2048, 32000, 20, 4
+WIDTH, WORDS, LAYERS, SHARDS = 2048, 32000, 21, 4
 #: Runs the command line, and leaves its peak resident memory in KiB on standard error.
 COMMAND = """
 import atexit, re, sys
@@ -123,13 +123,14 @@ def command(code, *words, repeats=3):
 
 def hub_folder():
     with tempfile.TemporaryDirectory() as scratch:
-        write_llama(folder := Path(scratch, "llama"))
+        write_llama(broken := Path(scratch, "broken"))
+        folder = Path(scratch, "sound")
+        mend = "repair", broken, "-o", folder, "--keep", "lm_head.weight"
+        figures = {"repair": command(0, *mend, repeats=1)}
+        figures |= {name: command(0, name, folder) for name in ("inspect", "check")}
         actions = {"read": lambda: read_once(folder), "call": lambda: pr.check_checkpoint(folder)}
-        figures = {f"cold {name}": from_disk(folder, action) for name, action in actions.items()}
-        figures |= {name: fastest(action) for name, action in actions.items()}
-        figures |= {"check": command(1, "check", folder), "inspect": command(0, "inspect", folder)}
-        mend = "repair", folder, "-o", Path(scratch, "new"), "--keep", "lm_head.weight"
-        return [figures | {"repair": command(0, *mend, repeats=1)}]
+        figures |= {f"cold {name}": from_disk(folder, action) for name, action in actions.items()}
+        return [figures | {name: fastest(action) for name, action in actions.items()}]
 
 
 def open_torch_save():

@@ -157,7 +157,11 @@ def _of_file(view: View) -> Snapshot:
         views[file.table.aliases.get(part.root, part.root)][alias] = part
     blobs = {
         name: Parameter(
-            name, *file.tensors[name][:2], aliases=(*others, *views[name]), views=views[name]
+            name,
+            file.tensors[name].shape,
+            file.tensors[name].dtype,
+            aliases=(*others, *views[name]),
+            views=views[name],
         )
         for name, *others in file.names().values()
     }

@@ -1,20 +1,24 @@
 """Finding the faults of a checkpoint. Its values are read once, a block at a time."""
 
 import functools
+import math
+import os
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from paramreg.arrays import Array, human_bytes, is_float
+from paramreg.arrays import Array, human_bytes
 from paramreg.checkpoints import architectures, shard_index, storage, ties, values
 from paramreg.checkpoints.files import PathLike
 from paramreg.checkpoints.findings import Finding
 from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.stored import Stored
 from paramreg.checkpoints.ties import Tie
 from paramreg.errors import listing, warn
 
@@ -28,6 +32,7 @@ _COMPUTED = re.compile(
 _BIAS = re.compile(r"(bias\w*|_b|beta)$")
 #: The vectors of an ONNX graph that are no longer are mostly arguments, such as a resize's scales.
 _ARGUMENT_SIZE = 16
+_MOST_THREADS = 4
 
 
 class Duplicate(NamedTuple):
@@ -55,11 +60,10 @@ class Examination:
         self.file = file
         self.non_finite: list[Finding] = []
         alike: dict[object, list[str]] = defaultdict(list)
-        for name, array in arrays(file, file.tensors, progress):
-            self.non_finite += non_finite(name, array)
-            if self._may_be_duplicate(name, array):
-                alike[_sample(array)].append(name)
-            storage.release(array)
+        for name, found, sample in scan(file, file.tensors, progress):
+            self.non_finite += found
+            if self._may_be_duplicate(name, file.tensors[name]):
+                alike[sample].append(name)
         self.broken = [tie for tie in file.groups if tie.differing]
         self._tie_of = {name: tie for tie in reversed(file.groups) for name in tie.names}
         self.duplicates = [found for names in alike.values() for found in self._among(names)]
@@ -212,20 +216,22 @@ class Examination:
         message = f"{listing(names)} are identical{how}, which wastes {human_bytes(wasted)}. {mend}"
         return Finding("duplicate", names, message, wasted)
 
-    def _may_be_duplicate(self, name: str, array: Array) -> bool:
+    def _may_be_duplicate(self, name: str, stored: Stored) -> bool:
         """Wide integers are positions and shapes, which are equal without being one parameter."""
-        if self.file.container == "onnx" and array.ndim < 2 and array.size <= _ARGUMENT_SIZE:
+        size, dtype = math.prod(stored.shape), storage.dtype_name(stored)
+        if self.file.container == "onnx" and len(stored.shape) < 2 and size <= _ARGUMENT_SIZE:
             return False
-        kind = array.dtype.kind
-        is_weight = is_float(array.dtype) or kind == "c" or (kind in "iu" and array.itemsize == 1)
-        return is_weight and array.size > 1 and name not in self.file.table.state
+        is_weight = "float" in dtype or "complex" in dtype or dtype in ("int8", "uint8")
+        return is_weight and size > 1 and name not in self.file.table.state
 
     def _among(self, names: list[str]) -> Iterator[Duplicate]:
         """The duplicates among tensors whose samples agree."""
         file = self.file
         groups: dict[object, dict[str, bool]] = {}
         for name in names if len(names) > 1 else ():
-            if not _COMPUTED.search(name) and not values.is_mask(array := file[name]):
+            if not _COMPUTED.search(name) and not values.is_mask(
+                array := storage.bits(file.tensors[name])
+            ):
                 key = array.shape, values.digest(array)
                 is_turned = key not in groups and array.ndim == 2 and bool(groups)
                 if is_turned and (turned := (array.T.shape, values.digest(array.T))) in groups:
@@ -234,30 +240,47 @@ class Examination:
                     groups.setdefault(key, {})[name] = False
         needs = set(file.architecture.needs)
         for group in groups.values():
-            copies = len({getattr(file.tensors[name].load, "storage", name) for name in group})
+            copies = len(
+                {getattr(file.tensors[name].load, "storage", None) or name for name in group}
+            )
             # A config ties all of its names or none, so it cannot tie only some of them.
             if copies > 1 and not set(group) < needs:
                 wasted = storage.nbytes(file.tensors[next(iter(group))]) * (copies - 1)
                 yield Duplicate(list(group), [name for name in group if group[name]], wasted)
 
 
-def arrays(
+def scan(
     file: Checkpoint, names: Iterable[str], progress: Progress | None
-) -> Iterator[tuple[str, Array]]:
-    """Those of the named tensors that can be arrays."""
-    tensors = {name: file.tensors[name] for name in names}
+) -> Iterator[tuple[str, list[Finding], object]]:
+    """Per readable tensor: its name, any `non-finite` finding, and a sample of its values."""
+    tensors = {n: file.tensors[n] for n in names if storage.is_readable(file.tensors[n])}
+
+    def look(name: str) -> tuple[str, list[Finding], object]:
+        stored = tensors[name]
+        bits = storage.bits(stored)
+        sample = storage.dtype_name(stored), _sample(bits) if bits.size > 1 else None
+        found = _non_finite(name, stored, bits)
+        storage.release(bits)
+        return name, found, sample
+
+    # Only mapped tensors take no memory, and can be read side by side.
+    are_mapped = all(isinstance(stored.load, storage.Viewer) for stored in tensors.values())
     done, total = 0, sum(map(storage.nbytes, tensors.values()))
-    for name, stored in tensors.items():
-        if progress:
-            progress("Reading values", done, total)
-        if storage.is_readable(stored):
-            yield name, stored.load()
-        done += storage.nbytes(stored)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        for result in pool.map(look, tensors) if are_mapped else map(look, tensors):
+            done += storage.nbytes(tensors[result[0]])
+            if progress:
+                progress("Reading values", done, total)
+            yield result
 
 
-def non_finite(name: str, array: Array) -> list[Finding]:
+def _non_finite(name: str, stored: Stored, bits: Array) -> list[Finding]:
     """The finding for NaN or infinity in a tensor, unless it is a mask of 0 and -inf."""
-    bad = values.count_non_finite(array) if is_float(array.dtype) else 0
+    dtype = storage.dtype_name(stored)
+    if "float" not in dtype or not values.may_be_non_finite(bits, dtype):
+        return []
+    array = bits.view(stored.dtype)
+    bad = sum(np.count_nonzero(~np.isfinite(block)) for block in storage.blocks(array))
     if not bad:
         return []
     is_square = array.ndim > 1 and array.shape[-1] == array.shape[-2]
@@ -275,4 +298,4 @@ def non_finite(name: str, array: Array) -> list[Finding]:
 def _sample(array: Array) -> object:
     """A few values, which are the same for an array, its copies and their transposes."""
     places = [[0, dim // 2, dim - 1] for dim in array.shape]
-    return array.dtype, tuple(sorted(array.shape)), array[tuple(places)].tobytes()
+    return tuple(sorted(array.shape)), array[tuple(places)].tobytes()

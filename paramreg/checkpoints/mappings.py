@@ -103,7 +103,8 @@ class ArrayValues:
         self.registry = Registry()
         for name, others in aliases.items():
             views = {alias: view for alias in others if isinstance(view := targets[alias], View)}
-            shape, dtype, _ = whole = tensors[name]
+            whole = tensors[name]
+            shape, dtype = whole.shape, whole.dtype
             for alias in others:
                 ours = whole.through(views[alias]) if alias in views else whole
                 if alias in tensors and not _is_same(ours.load(), tensors[alias].load()):

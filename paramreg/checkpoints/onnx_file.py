@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.arrays import STRING, Array, DType, as_shape, raw_bytes
+from paramreg.arrays import STRING, Array, DType, as_dtype, as_shape, raw_bytes
 from paramreg.checkpoints import files, storage
 from paramreg.checkpoints.records import Bytes
 from paramreg.checkpoints.storage import Unreadable
@@ -85,10 +85,10 @@ def _stored(path: Path, tensor: Any, mapped: Callable[[Path], Bytes]) -> Stored:
     code = codes.Name(tensor.data_type) if tensor.data_type in codes.values() else "unknown"
     kind = _NAMES.get(code, code.lower().replace("float8", "float8_"))
     is_packed = re.fullmatch(r"u?int[1-7]|float[1-7]e.*|undefined|unknown", kind)
-    dtype = None if is_packed else storage.known_dtype(kind)
-    if dtype is None:
+    if is_packed or storage.kind_of(kind) is None:
         why = f"{tensor.name!r} has the dtype {code}, which numpy cannot hold."
         return Unreadable(path, why, kind).stored(shape)
+    dtype = as_dtype(kind)
     if tensor.data_location != tensor.EXTERNAL or dtype == STRING:
         return Stored(shape, dtype, functools.partial(_inline, path, tensor, dtype))
     place = {entry.key: str(entry.value) for entry in tensor.external_data}

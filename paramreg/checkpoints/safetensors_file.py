@@ -44,7 +44,7 @@ def holds(stored: Stored) -> bool:
     """Whether a tensor can be written as it is."""
     if isinstance(stored.load, Unreadable):
         return stored.load.raw is not None
-    return stored.dtype.name in _CODES
+    return storage.dtype_name(stored) in _CODES
 
 
 def read(path: PathLike) -> tuple[dict[str, Stored], Table]:
@@ -98,13 +98,13 @@ def _stored(path: PathLike, name: str, entry: Any, data: mmap.mmap, start: int) 
     if not (type(begin) is type(end) is int and 0 <= begin <= end <= len(data) - start):
         raise FormatError(f"It is not a whole safetensors file: {name!r} lies beyond its end.")
     view = functools.partial(storage.view, data, start + begin)
-    dtype = storage.known_dtype(_DTYPES[code]) if code in _DTYPES else None
+    dtype = storage.kind_of(_DTYPES[code]) if code in _DTYPES else None
     if dtype is None:
         size, byte = (end - begin,), np.dtype(np.uint8)
         why = f"{name!r} has the dtype {code}, which numpy cannot hold."
         raw = Stored(size, byte, functools.partial(view, size, byte))
         return Unreadable(path, why, code, raw).stored(shape)
-    stored = Stored(shape, dtype, functools.partial(view, shape, dtype))
+    stored = storage.Viewer(dtype, functools.partial(view, shape)).stored(shape)
     if storage.nbytes(stored) != end - begin:
         raise FormatError(f"The values of {name!r} do not fit its shape, {shape}.")
     return stored
@@ -122,7 +122,7 @@ def write(
     header: dict[str, Any] = {"__metadata__": metadata}
     sources, offset = [], 0
     # The widest dtypes go first, which aligns every tensor.
-    for name, stored in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+    for name, stored in sorted(tensors.items(), key=lambda item: -storage.itemsize(item[1].kind)):
         kind, end = storage.dtype_name(stored), offset + storage.nbytes(stored)
         if not holds(stored):
             raise FormatError(f"safetensors cannot hold {name!r}, of the dtype {kind}.")
@@ -142,5 +142,5 @@ def write(
     with files.replacing(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for stored in sources:
-            for block in storage.blocks(stored.load()):
+            for block in storage.blocks(storage.bits(stored)):
                 file.write(raw_bytes(block if block.dtype.isnative else block.byteswap()).data)

@@ -4,7 +4,7 @@ import functools
 import math
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,9 @@ from paramreg.errors import ShapeError
 #: Windows cannot replace a file that is mapped. There a tensor is copied as it is read, so that
 #: a workspace can be saved over the file that it came from.
 COPIES = os.name == "nt"
+#: The bytes of the narrow floats that every version of ml_dtypes has. Listing and checking them
+#: needs only their bits.
+_NARROW = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 _BLOCK = 1 << 21
 
 
@@ -40,6 +43,23 @@ class Unreadable:
         return Stored(tuple(shape), np.dtype("V0"), self)
 
 
+@dataclass(frozen=True)
+class Viewer:
+    """The `load` of a tensor whose bytes can be viewed as any dtype of one size."""
+
+    kind: DType | str
+    view_as: Callable[[DType], Array]
+    #: Tells which tensors of a `torch.save` file lie in one storage.
+    storage: object = None
+
+    def __call__(self) -> Array:
+        return self.view_as(as_dtype(self.kind))
+
+    def stored(self, shape: tuple[int, ...]) -> Stored:
+        """The entry for a checkpoint's tensors."""
+        return Stored(shape, self.kind, self)
+
+
 def is_readable(stored: Stored) -> bool:
     """Whether a tensor can be an array."""
     return not isinstance(stored.load, Unreadable)
@@ -52,23 +72,40 @@ def comparable(stored: Stored) -> Array | None:
     return stored.load()
 
 
+def bits(stored: Stored) -> Array:
+    """A tensor's values, as unsigned integers where that spares the import of ml_dtypes."""
+    if isinstance(stored.load, Viewer) and isinstance(stored.kind, str):
+        return stored.load.view_as(np.dtype(f"u{itemsize(stored.kind)}"))
+    return stored.load()
+
+
 def dtype_name(stored: Stored) -> str:
     """numpy's name for a tensor's dtype, or the file's own where numpy has none."""
-    return stored.load.kind if isinstance(stored.load, Unreadable) else stored.dtype.name
+    return stored.load.kind if isinstance(stored.load, Unreadable) else _name(stored.kind)
+
+
+@functools.lru_cache(64)  # A dtype's name takes long to find.
+def _name(kind: DType | str) -> str:
+    return kind if isinstance(kind, str) else kind.name
+
+
+def itemsize(kind: DType | str) -> int:
+    """The bytes of one value."""
+    return _NARROW[kind] if isinstance(kind, str) else kind.itemsize
 
 
 def nbytes(stored: Stored) -> int:
     """A tensor's size in bytes, which is 0 if it is not known."""
     if isinstance(stored.load, Unreadable) and stored.load.raw:
         stored = stored.load.raw
-    return math.prod(stored.shape) * stored.dtype.itemsize
+    return math.prod(stored.shape) * itemsize(stored.kind)
 
 
 @functools.lru_cache(64)
-def known_dtype(name: str) -> DType | None:
-    """The dtype of this name, if the installed numpy and ml_dtypes have it."""
+def kind_of(name: str) -> DType | str | None:
+    """The `kind` of a tensor of the named dtype, if the installed numpy and ml_dtypes have that."""
     try:
-        return as_dtype(name)
+        return name if name in _NARROW else as_dtype(name)
     except ShapeError:
         return None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paramreg.arrays import Array, DType
+from paramreg.arrays import Array, DType, as_dtype
 from paramreg.errors import FormatError
 from paramreg.registry.derived import View
 
@@ -21,8 +21,14 @@ class Stored(NamedTuple):
     """A tensor whose values are read when `load` is called, and are then mapped if they can be."""
 
     shape: tuple[int, ...]
-    dtype: DType
+    #: The dtype, or the name of one of ml_dtypes, which takes a second to import.
+    kind: DType | str
     load: Callable[[], Array]
+
+    @property
+    def dtype(self) -> DType:
+        """The type of its values."""
+        return as_dtype(self.kind) if isinstance(self.kind, str) else self.kind
 
     @classmethod
     def of(cls, array: Array) -> "Stored":
@@ -32,7 +38,7 @@ class Stored(NamedTuple):
     def through(self, view: View) -> "Stored":
         """A view of this tensor, as a tensor of its own."""
         shape = tuple(dim or 0 for dim in view.shape_of(self.shape))
-        return Stored(shape, self.dtype, lambda: np.ascontiguousarray(view.of(self.load())))
+        return Stored(shape, self.kind, lambda: np.ascontiguousarray(view.of(self.load())))
 
 
 @dataclass

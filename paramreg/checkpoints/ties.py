@@ -42,7 +42,7 @@ def declared(tensors: Mapping[str, Stored], table: Table, architecture: Architec
             differing = [name for name in others if _differ(tensors, first, name)]
             # Of one value in two precisions, the wider is the original.
             same = [name for name in stored if name not in differing]
-            canonical = max(same, key=lambda name: tensors[name].dtype.itemsize)
+            canonical = max(same, key=lambda name: storage.itemsize(tensors[name].kind))
             holders = {n: n if n in tensors else table.aliases.get(n, canonical) for n in group}
             names = {n: held if held in differing else canonical for n, held in holders.items()}
             ties.append(Tie(names, canonical, differing, [n for n in group if n in configured]))
@@ -69,5 +69,8 @@ def grouped(pairs: list[tuple[str, str]]) -> list[list[str]]:
 def _differ(tensors: Mapping[str, Stored], a: str, b: str) -> bool:
     if a not in tensors or b not in tensors:
         return False
+    first, second = tensors[a], tensors[b]
+    if isinstance(first.kind, str) and storage.dtype_name(second) == first.kind:
+        return not values.has_equal_bits(storage.bits(first), storage.bits(second))
     x, y = (storage.comparable(tensors[name]) for name in (a, b))
     return x is None or y is None or not values.is_same(x, y)

@@ -13,8 +13,7 @@ import pickle
 import re
 import struct
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,17 +71,6 @@ class _Unusual(NamedTuple):
     """A tensor that is no plain array, such as a sparse one."""
 
     kind: str
-
-
-@dataclass(frozen=True)
-class View:
-    """The `load` of a tensor, which tells the storage that it lies in."""
-
-    storage: tuple[str, str]
-    make: Callable[[], Array]
-
-    def __call__(self) -> Array:
-        return self.make()
 
 
 class _TensorUnpickler(Unpickler):
@@ -179,7 +167,7 @@ class File:
         for key in map(as_text, keys):
             found = self._unpickler.storages.get(key)
             count = int.from_bytes(self._data[start : start + 8], "little")
-            size = count * _itemsize(found.dtype) if found else 0
+            size = count * storage.itemsize(storage.kind_of(found.dtype) or "") if found else 0
             if not found or found.length != count or start + 8 + size > len(self._data):
                 raise FormatError(f"It is damaged or cut short in the storage at byte {start}.")
             self._places[key] = size, start + 8
@@ -229,22 +217,22 @@ class File:
         as_shape(shape)
         if source.key not in self._places:
             raise FormatError(f"The storage of {name!r} is missing.")
-        dtype = storage.known_dtype(dtype_name) if _DTYPE.fullmatch(dtype_name) else None
+        dtype = storage.kind_of(dtype_name) if _DTYPE.fullmatch(dtype_name) else None
         if dtype is None:
             why = f"{name!r} has the dtype {dtype_name}, which numpy cannot hold."
             return Unreadable(self._path, why, dtype_name).stored(shape)
         if 0 in shape:
             require_memory(repr(name), math.prod(filter(None, shape)), 2**56)
-            return Stored.of(np.empty(shape, dtype))
+            return storage.Viewer(dtype, functools.partial(np.empty, shape)).stored(shape)
         last = offset + sum([(dim - 1) * step for dim, step in zip(shape, strides)])
         size = self._places[source.key][0]
-        if min((offset, *strides)) < 0 or (last + 1) * dtype.itemsize > size:
+        if min((offset, *strides)) < 0 or (last + 1) * storage.itemsize(dtype) > size:
             raise FormatError(
                 f"{name!r} has the shape {shape}, the strides {strides} and the offset {offset}, "
                 f"which reach beyond its storage of {size} bytes."
             )
-        load = functools.partial(self._load, tensor, dtype)
-        return Stored(shape, dtype, View((str(self._path), source.key), load))
+        view_as = functools.partial(self._load, tensor)
+        return storage.Viewer(dtype, view_as, (self._path, source.key)).stored(shape)
 
     def _load(self, tensor: _Tensor, dtype: DType) -> Array:
         with files.unzipping(self._path, f"The storage {tensor.storage.key!r}", TypeError):
@@ -265,10 +253,6 @@ class File:
         if magic != b"PK\x03\x04" or start + sum(lengths) + size > len(self._data):
             raise ValueError("its place in the file is wrong")
         return self._data, start + sum(lengths)
-
-
-def _itemsize(name: str) -> int:
-    return 2 if name == "bfloat16" else np.dtype(name).itemsize
 
 
 def _has_tensors(value: object) -> bool:

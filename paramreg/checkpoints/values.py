@@ -1,6 +1,5 @@
 """Questions about the values of tensors, answered a block at a time."""
 
-import functools
 import hashlib
 from typing import NamedTuple
 
@@ -21,24 +20,16 @@ _LARGEST = {
 _CACHED_BYTES = 1 << 19
 
 
-def count_non_finite(array: Array) -> int:
-    """How many values of a float array are NaN or infinite."""
-    suspects = (block for block in blocks(array) if not _is_finite(block))
-    return sum(int(np.count_nonzero(~np.isfinite(block))) for block in suspects)
+def may_be_non_finite(array: Array, dtype: str) -> bool:
+    """Whether an array of the named floats, or of their bits, needs a closer look."""
+    return dtype not in _LARGEST or not all(_is_finite(b, _LARGEST[dtype]) for b in blocks(array))
 
 
-@functools.lru_cache(16)  # A dtype's name takes long to find.
-def _largest(dtype: DType) -> int | None:
-    return _LARGEST.get(dtype.name)
-
-
-def _is_finite(block: Array) -> bool:
+def _is_finite(block: Array, largest: int) -> bool:
     """Read as integers, the signed maximum is the most positive value and the unsigned one the
     most negative. That is many times as fast as `isfinite` on narrow floats.
     """
-    largest, size = _largest(block.dtype), block.itemsize
-    if largest is None:
-        return False
+    size = block.itemsize
     signed, unsigned = block.view(f"i{size}"), block.view(f"u{size}")
     step, lowest = _CACHED_BYTES // size, largest | 1 << (8 * size - 1)
     return all(
@@ -77,6 +68,14 @@ def is_identical(a: Array, b: Array) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype) and all(
         np.array_equal(*((x, y) if a.dtype.hasobject else map(raw_bytes, (x, y))))
         for x, y in zip(blocks(a), blocks(b))
+    )
+
+
+def has_equal_bits(a: Array, b: Array) -> bool:
+    """Whether the bits of two arrays of narrow floats are equal, but for the signs of zeros."""
+    pairs = zip(*(blocks(x.view(f"u{x.itemsize}")) for x in (a, b)))
+    return a.shape == b.shape and all(
+        np.array_equal(x, y) or not ((x | y)[x != y] << 1).any() for x, y in pairs
     )
 
 

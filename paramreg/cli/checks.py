@@ -30,8 +30,8 @@ def findings(opener: Opener, path: Path, predict: Path | None) -> list[Finding]:
     model, values = source.model, source.checkpoint()
     valued = [n for n in values if model.registry[n].initializer not in _WITHOUT_VALUE]
     with terminal.progress() as progress:
-        arrays = checking.arrays(values, valued, progress)
-        non_finite = [finding for pair in arrays for finding in checking.non_finite(*pair)]
+        scanned = checking.scan(values, valued, progress)
+        non_finite = [finding for _, found, _ in scanned for finding in found]
     return [*non_finite, *_unused(model), *_suspect_ties(source)]
 
 

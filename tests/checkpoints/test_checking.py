@@ -105,6 +105,9 @@ def test_ties_under_any_name(cls, name, alias):
 def test_what_is_no_broken_tie():
     assert found(folder({EMBED: A, HEAD: A.astype(ml_dtypes.bfloat16)})) == []
     assert found(folder({EMBED: A.astype("f2"), HEAD: A})) == [] and ties("m") == {EMBED: HEAD}
+    zeros = [np.array([[sign * 0.0, 1]], ml_dtypes.bfloat16) for sign in (1, -1)]
+    assert found(folder(dict(zip((EMBED, HEAD), zeros)))) == []
+    assert found(folder({EMBED: zeros[0], HEAD: -zeros[0]}))[0][0] == "broken-tie"
     assert found(folder({EMBED: A, HEAD: B.astype("f2")}))[0][0] == "broken-tie"
     assert found(folder({EMBED: A, HEAD: B}, tied=False)) == []
     assert found(folder({EMBED: A, HEAD: B}, tied=None)) == []
@@ -295,10 +298,10 @@ def test_a_view_that_is_stored_too():
 
 
 @pytest.mark.parametrize("kind", ["f2", "bfloat16", "float8_e4m3fn", "float8_e5m2", "f4", "f8"])
-def test_non_finite_values_are_counted_as_numpy_does(kind):
+def test_non_finite_values_are_told_as_numpy_does(kind):
     dtype = np.dtype(kind)
     top = ml_dtypes.finfo(dtype).max
     for value in (top, -top, np.inf, -np.inf, np.nan, -np.nan, -0.0):
         array = np.ones(2**19 + 1, dtype)
         array[-1] = value
-        assert values.count_non_finite(array) == (not np.isfinite(value))
+        assert values.may_be_non_finite(array, dtype.name) == (not np.isfinite(value))

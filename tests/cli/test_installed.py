@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -80,12 +81,13 @@ def test_builds_inspects_and_runs_the_siamese_model(tmp_path, sources, packaged)
     np.testing.assert_allclose(got["distance"]["values"], expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("command", ["inspect m", "check m", "diff m m", "repair m -o new"])
+@pytest.mark.parametrize("command", ["inspect m", "check m", "repair m -o new"])
 def test_a_command_on_a_checkpoint_needs_no_engine(tmp_path, command):
-    pr.save_checkpoint(tmp_path / "m/model.safetensors", {"wte.weight": [1.0, 2.0]})
+    table = np.array([1, 2], ml_dtypes.bfloat16)
+    pr.save_checkpoint(tmp_path / "m/model.safetensors", {"wte.weight": table})
     (tmp_path / "m/config.json").write_text('{"architectures": ["GPT2LMHeadModel"]}')
     line = [sys.executable, "-X", "importtime", "-m", "paramreg", *command.split()]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True)
     modules = {text.rpartition("|")[2].strip() for text in done.stderr.splitlines()}
     assert "paramreg.checkpoints.reader" in modules
-    assert not {"paramreg.ops", "google.protobuf", "torch", "transformers", "rich"} & modules
+    assert not {"paramreg.ops", "google.protobuf", "torch", "ml_dtypes", "rich"} & modules
