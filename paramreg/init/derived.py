@@ -1,6 +1,6 @@
-"""First values that follow from another: of a view that is untied, a resized table, and norms."""
+"""First values that follow from others: untied views, resized and merged weights, and norms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from paramreg import init
 from paramreg.arrays import FLOAT32, FLOAT64, DType, Shape
@@ -9,7 +9,7 @@ from paramreg.graph import Op
 from paramreg.graph.streams import STREAM_ARGUMENT
 from paramreg.init.base import Initializer, Recorded, init_ops
 from paramreg.ops.fills.given import conversion
-from paramreg.passes.derived import norm_ops, view_ops
+from paramreg.passes.derived import lowered, norm_ops, view_ops
 from paramreg.registry import FirstValue, Parameter
 from paramreg.registry.derived import View
 
@@ -71,12 +71,7 @@ class RowNorms(Initializer):
     """The length of each row of a weight's first value."""
 
     def __init__(self, weight: Parameter) -> None:
-        stream, wide = weight.stream_name or weight.name, weight.initializer.master
-        self.weight = Parameter(
-            "", weight.shape, weight.dtype, weight.initializer, stream_name=stream
-        )
-        if wide:
-            self.weight = self.weight._replace(dtype=FLOAT32, initializer=wide)
+        self.weight = _bare(weight)
 
     def dtype_for(self, shape: Shape, dtype: DType | None) -> DType:
         return self.weight.dtype if dtype is None else dtype
@@ -95,6 +90,35 @@ class RowNorms(Initializer):
 
     def __repr__(self) -> str:
         return "the norms of its weight"
+
+
+class Merged(_Derived):
+    """What the uses of a reparameterized weight read, at the first values of all `parts`."""
+
+    def __init__(self, inner: Initializer, weight: Parameter, parts: Sequence[Parameter]) -> None:
+        super().__init__(inner, weight.shape)
+        self.how = weight.reparameterization
+        self.parts = [_bare(part) for part in parts]
+
+    def ops(self, blob: str, shape: Shape, dtype: DType, seed: int, stream: str) -> list[Op]:
+        weight = Parameter(f"{blob}:stored", shape, dtype, reparameterization=self.how)
+        ops = self.inner.ops(weight.name, shape, dtype, seed, stream)
+        for name, part in zip(weight.adapters, self.parts):
+            made = init_ops(part._replace(name=name), seed)
+            if not (ops and made):
+                return []
+            ops += [*made, *([conversion(name, name, dtype)] if part.dtype != dtype else [])]
+        return [*ops, *lowered([Op("Copy", (weight.name,), (blob,))], [weight], factored=False)]
+
+    def __repr__(self) -> str:
+        return f"{self.inner!r} merged with its {self.how}"
+
+
+def _bare(parameter: Parameter) -> Parameter:
+    """All that decides a first value, in the precision of the master if there is one."""
+    wide, stream = parameter.initializer.master, parameter.stream_name or parameter.name
+    dtype, initializer = (FLOAT32, wide) if wide else (parameter.dtype, parameter.initializer)
+    return Parameter("", parameter.shape, dtype, initializer, stream_name=stream)
 
 
 def wrapped(parameter: Parameter, wrap: Callable[[Initializer], Initializer]) -> Parameter:

@@ -8,10 +8,10 @@ from numbers import Integral
 from paramreg import init
 from paramreg.errors import ParamregError, ShapeError, SharingError, call_site
 from paramreg.init import Initializer
-from paramreg.init.derived import Resized, RowNorms, Viewed, for_new_rows, wrapped
+from paramreg.init.derived import Merged, Resized, RowNorms, Viewed, for_new_rows, wrapped
 from paramreg.model.builder import NetBuilder
 from paramreg.registry import FirstValue, Parameter, Registry, ties
-from paramreg.registry.derived import LoRA, Reparameterization, View, root_of
+from paramreg.registry.derived import LoRA, Reparameterization, View, WeightNorm, root_of
 
 
 @contextmanager
@@ -78,8 +78,8 @@ def resize(
 
     def resized(blob: Parameter, rows: int) -> tuple[Parameter, FirstValue]:
         fresh = for_new_rows(blob, rows, None if blob.owner else initializer)
-        if isinstance(blob.initializer.master or blob.initializer, RowNorms):
-            return blob._replace(initializer=_norms(registry[blob.owner or ""])), fresh
+        if blob.owner and isinstance(registry[blob.owner].reparameterization, WeightNorm):
+            fresh = fresh if blob.role else RowNorms(registry[blob.owner])
         if blob.role:
             return blob, fresh
         return wrapped(blob, lambda inner: Resized(inner, blob.shape, fresh)), fresh
@@ -119,8 +119,15 @@ def _norms(weight: Parameter) -> Initializer:
 
 def merge(builder: NetBuilder, names: Sequence[str]) -> None:
     """See `ModelHelper.merge`. Plain parameters among reparameterized ones are passed over."""
+
+    def merged(weight: Parameter) -> FirstValue:
+        parts = [registry[name] for name in weight.adapters]
+        if all(part.requests[0].event == "added" for part in parts):
+            return weight.initializer  # Their first values change nothing, unlike a file's.
+        return wrapped(weight, lambda inner: Merged(inner, weight, parts)).initializer
+
     with _changing(builder, names) as registry:
         weights = [registry[registry[name].owner or name] for name in names]
         adapted = [weight for weight in weights if weight.reparameterization] or weights[:1]
         for name in dict.fromkeys(weight.name for weight in adapted):
-            ties.merge(registry, name, call_site())
+            ties.merge(registry, name, call_site(), merged)

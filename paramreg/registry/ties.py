@@ -154,7 +154,7 @@ def resize(
     if isinstance(parameter.reparameterization, LoRA):
         change(registry[parameter.adapters[1]])
     elif parameter.reparameterization:
-        change(registry[parameter.adapters[0]], norms_of(registry, weight))
+        change(registry[parameter.adapters[0]], _norms_of(registry, weight))
 
 
 def _extended(compute: Callable[[Array], Array] | None, old: Array, new: Array) -> Array:
@@ -194,10 +194,10 @@ def reparameterize(
         adapter = adapter._replace(requests=(Request(added, (), site, shape, event="added"),))
         if added.endswith("_lora_b"):
             adapter = adapter._replace(param_type=weight.param_type)
-        registry.declare(adapter, None if is_lora else norms_of(registry, weight))
+        registry.declare(adapter, None if is_lora else _norms_of(registry, weight))
 
 
-def norms_of(registry: Registry, weight: Parameter) -> Formula:
+def _norms_of(registry: Registry, weight: Parameter) -> Formula:
     """The value that the `g` of a weight norm starts from."""
     return Formula((_precise(registry, weight),), _norms)
 
@@ -206,15 +206,24 @@ def _norms(w: Array) -> Array:
     return row_norms(widened(w))
 
 
-def merge(registry: Registry, name: str, site: Site) -> None:
-    """Make a reparameterized weight what its uses read, and drop the added parameters."""
+def merge(
+    registry: Registry, name: str, site: Site, merged: Callable[[Parameter], FirstValue]
+) -> None:
+    """Make a reparameterized weight what its uses read, and drop the added parameters.
+
+    `merged` gives the weight's initializer from then on.
+    """
     weight = _parameter(registry, name)
     if weight.reparameterization is None:
         raise SharingError(f"{name!r} is not reparameterized, so there is nothing to merge.")
     sources = tuple(_precise(registry, registry[n]) for n in (weight.name, *weight.adapters))
     event = Request(weight.name, (), site, weight.shape, event="merged")
     registry.declare(
-        weight._replace(reparameterization=None, requests=Appended(weight.requests, event)),
+        weight._replace(
+            initializer=merged(weight),
+            reparameterization=None,
+            requests=Appended(weight.requests, event),
+        ),
         Formula(sources, functools.partial(_merged, weight.reparameterization)),
     )
     for adapter in weight.adapters:

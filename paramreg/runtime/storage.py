@@ -13,9 +13,8 @@ from paramreg.init.base import init_ops
 from paramreg.model.usage import OptimizerUse, Usage
 from paramreg.ops.context import Environment
 from paramreg.registry import Parameter, Registry, Role
-from paramreg.registry.derived import WeightNorm
+from paramreg.registry.derived import WeightNorm, row_norms
 from paramreg.registry.registry import Change, Formula, attached
-from paramreg.registry.ties import norms_of
 from paramreg.registry.values import (
     Entry,
     Loaded,
@@ -107,7 +106,7 @@ class Storage:
         view = getattr(formula.compute, "__self__", None)
         for name, (own, value) in list(self.pending.entries.items()):
             by_row = has_rows_of(name, value.shape, owner)
-            if own != owner.name or (before and name in self.registry.blobs):
+            if own != owner.name:
                 continue
             if before is None and not (view and by_row and not fits(view, value.shape, owner)):
                 part = view.of(value) if view and by_row else value
@@ -139,9 +138,7 @@ class Storage:
     def _first_cell(self, parameter: Parameter) -> Cell:
         ops = init_ops(parameter, self.registry.seed)
         if not ops and (weight := self._normed_weight(parameter)):  # It had no first value.
-            sources, norms = norms_of(self.registry, weight)
-            assert norms is not None
-            return _owning(norms(self.cell(sources[0]).read()).astype(parameter.dtype))
+            return _owning(self._norms(weight).astype(parameter.dtype))
         cell = _owning(initial.initial_value(parameter, ops, self.environment))
         cell.is_initial = True
         return cell
@@ -272,15 +269,23 @@ class Storage:
         self._drop_pending(is_gone)
         for target, value in drawn:
             self.set(target, value)
-        self._restart(adapters)
+        self._restart(name for name in adapters if drawn or registry[name].original)
 
     def _restart(self, names: Iterable[str]) -> None:
-        """Forget values. The `g` of a weight norm starts from its weight as that is now."""
+        """Start state and adapters afresh, and the `g` of a weight norm from its present weight."""
         blobs = self.registry.blobs
-        for name in [own for blob in names for own in (blobs[blob].master, blob) if own]:
-            self.store.cells.pop(name, None)
-            if weight := self._normed_weight(blobs[name]):
-                self._evaluate(blobs[name], norms_of(self.registry, weight))
+        for blob in map(blobs.__getitem__, names):
+            target = blobs[blob.master or blob.name]
+            for name in (blob.name, target.name):
+                self.store.cells.pop(name, None)
+            if weight := self._normed_weight(blob):
+                self.set(target, self._norms(weight).astype(target.dtype))
+            elif blob.original:  # Its initializer holds the values of a file.
+                ops = init_ops(target, self.registry.seed, blob.original.master or blob.original)
+                self.set(target, initial.initial_value(target, ops, self.environment))
+
+    def _norms(self, weight: Parameter) -> Array:
+        return row_norms(widened(self._precise(weight)))
 
     def restore(self, loaded: Loaded) -> None:
         """See `Values.restore`. No array is read yet. A whole model ends being torn."""

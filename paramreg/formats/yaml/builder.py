@@ -78,7 +78,7 @@ def _sharing(node: Node | None) -> ExitStack:
     stack = ExitStack()
     if node is not None:
         rules = {
-            source and values.text(key): values.text(target) if target.value != "" else ""
+            source and values.text(key): values.target(target) if target.value != "" else ""
             for source, (key, target) in node.entries().items()
         }
         with node.blamed():

@@ -43,7 +43,10 @@ _KEYS: dict[str, tuple[Schema, str]] = {
     "vars": ({"type": "object"}, "Values that $name stands for."),
     "inputs": (_table(_either(_ref("shape"), _ref("input"))), "The blobs that are fed."),
     "params": (_table(_either(_ref("shape"), _ref("param"))), "Explicit parameters."),
-    "share": (_table(_either(_NAME, {"type": "null"})), "Sharing rules: {source: target}."),
+    "share": (
+        _table(_either(_ref("target"), {"type": "null"})),
+        "Sharing rules: {source: target}.",
+    ),
     "blocks": (_table(_either(_ref("steps"), _ref("block"))), "Named lists of steps."),
     "steps": (_ref("steps"), "Layers, operators, blocks and groups, in order."),
     "outputs": (_ref("names"), "The blobs that the model gives."),
@@ -109,6 +112,14 @@ def describe() -> Schema:
         ),
         "initializer": _either(
             maker, one_key | {"propertyNames": maker}, _list(_ref("initializer")), _VARIABLE
+        ),
+        "target": _either(
+            _NAME,
+            _record({"transposed": _ref("target")}, ["transposed"]),
+            _record(
+                rows := {"rows": _ref("target"), "start": _ref("integer"), "stop": _ref("integer")},
+                rows,
+            ),
         ),
         "steps": _list(_either(_NAME, _ref("steps"), _ref("group"), _ref("call")))
         | {"minItems": 1},

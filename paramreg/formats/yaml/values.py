@@ -15,6 +15,7 @@ from paramreg.formats.yaml.nodes import Node
 from paramreg.init import Initializer
 from paramreg.ops import OPERATORS, Operator
 from paramreg.ops.base import IGNORED_ARGUMENTS
+from paramreg.registry.derived import Rows, Transposed, View
 
 Reader: TypeAlias = Callable[[Node], Any]
 
@@ -96,6 +97,16 @@ def texts(node: Node) -> list[str]:
 def shape(node: Node) -> list[int | None]:
     """Dimensions, with null for a free one."""
     return [None if item.is_null and item.value else integer(item) for item in node.items()]
+
+
+def target(node: Node) -> str | View:
+    """A rule's target: a name, `{transposed: TARGET}` or `{rows: TARGET, start: 0, stop: 8}`."""
+    if not isinstance(node.value, Mapping):
+        return text(node)
+    keys = ("rows", "start", "stop") if "rows" in node.entries() else ("transposed",)
+    source, *limits = map(node.fields("A view", keys, keys).__getitem__, keys)
+    with node.blamed():
+        return Rows(target(source), *map(integer, limits)) if limits else Transposed(target(source))
 
 
 def initializer(node: Node) -> Initializer:
