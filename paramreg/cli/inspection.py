@@ -11,6 +11,7 @@ from paramreg.checkpoints.reader import Checkpoint
 from paramreg.cli.sources import Loaded
 from paramreg.cli.terminal import columns, counted
 from paramreg.errors import UnknownNameError, did_you_mean
+from paramreg.ops.control.subnets import with_nested
 
 if TYPE_CHECKING:
     from paramreg.model import ModelHelper
@@ -40,7 +41,7 @@ def _of_model(model: "ModelHelper") -> Report:
         "name": model.name,
         "inputs": [_blob(name, kind) for name, kind in model.net.input_types.items()],
         "outputs": [_blob(name, model.net.type_of(name)) for name in model.outputs],
-        "operators": dict(Counter(op.type for op in model.net.ops).most_common()),
+        "operators": dict(Counter(op.type for op in with_nested(model.net.ops)).most_common()),
         **_totals(parameters, sum(p.spared * p.dtype.itemsize for p in declared)),
     }
 
