@@ -11,7 +11,6 @@ from paramreg.checkpoints.reader import Checkpoint
 from paramreg.cli.sources import Loaded
 from paramreg.cli.terminal import columns, counted
 from paramreg.errors import UnknownNameError, did_you_mean
-from paramreg.ops.control.subnets import with_nested
 
 if TYPE_CHECKING:
     from paramreg.model import ModelHelper
@@ -26,6 +25,8 @@ def report(source: Loaded | Checkpoint) -> Report:
 
 
 def _of_model(model: "ModelHelper") -> Report:
+    from paramreg.ops.control.subnets import with_nested
+
     declared = [model.registry[info.name] for info in model.params()]
     parameters = [
         _parameter(p.names, None, None, 0, p.tags)
