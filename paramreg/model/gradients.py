@@ -118,14 +118,10 @@ def differentiate(
     """Run the gradient pass on operators of `net`, honouring each parameter's `param_type`."""
     persistent = net.stored_types()
     declared = {name: registry.blobs[name].param_type for name in persistent}
-    # If every blob is written once, the types that were found while building are all.
-    known, written = net.builder.types, sum([len(op.outputs) for op in net.builder.ops])
-    is_known = len(known) == len(net.builder.input_types) + written and not net.builder.is_derived()
     request = gradient_pass.Request(
         losses,
         wrt,
-        {**(known if is_known else net.builder.input_types), **persistent},
-        is_fully_typed=is_known,
+        {**net.builder.input_types, **persistent},
         dense={*dense, *(name for name, kind in declared.items() if kind is ParameterType.DENSE)},
         sparse={name for name, kind in declared.items() if kind is ParameterType.SPARSE},
         reserved=list(registry.names),

@@ -13,7 +13,7 @@ from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.base import in_operator
 from paramreg.ops.emit import Backward, Gradient
 from paramreg.passes import sums
-from paramreg.passes.labels import Labels, VersionLabels
+from paramreg.passes.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,6 @@ class Request:
     #: What is known of the blobs that come from outside. Without any, no types are inferred.
     types: Mapping[str, TensorType] = field(default_factory=dict)
     infer: bool = True
-    #: Whether `types` holds every blob, and no operator overwrites one.
-    is_fully_typed: bool = False
     #: Blobs whose gradient must be dense, and blobs that only lookups may use.
     dense: Container[str] = ()
     sparse: Container[str] = ()
@@ -70,15 +68,11 @@ class _Pass:
         self.ops, self.request = ops, request
         self.taken = {*request.reserved, *request.types}
         self.types = dict(request.types)
-        if request.is_fully_typed and request.wrt is not None:
-            self.labels = Labels(ops)
-            self.targets = self.labels.of(request.wrt)
-        else:
-            self.labels = labels = VersionLabels(ops, self.taken)
-            #: The label of each value whose gradient is wanted, with its blob's name.
-            self.targets = labels.of_all() if request.wrt is None else labels.of(request.wrt)
-            if request.infer:
-                self.types.update(labels.types(request.types))
+        self.labels = labels = Labels(ops, self.taken)
+        #: The label of each value whose gradient is wanted, with its blob's name.
+        self.targets = labels.of_all() if request.wrt is None else labels.of(request.wrt)
+        if request.infer:
+            self.types.update(labels.types(request.types))
         self.g = Backward(self.taken, self.types)
         self.g.weights_on_request = request.weights_on_request
         self.parts: dict[str, list[Gradient]] = {}

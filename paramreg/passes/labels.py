@@ -1,6 +1,5 @@
 """Names that tell the versions of a blob apart, for the gradient pass."""
 
-import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from paramreg.graph import Op, TensorType, Versions, fresh_name
@@ -8,28 +7,12 @@ from paramreg.passes.shapes import infer_values
 
 
 class Labels:
-    """For operators that overwrite nothing: each blob's label is its name."""
-
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self.ops = ops
-        #: Per operator, the labels of its inputs, and those of its outputs.
-        self.inputs: list[Sequence[str]] = list(map(operator.itemgetter(1), ops))
-        self.outputs: list[Sequence[str]] = list(map(operator.itemgetter(2), ops))
-
-    def of(self, names: Collection[str]) -> dict[str, str]:
-        """The label of each of these blobs, with its name."""
-        return dict(zip(names, names))
-
-    def keeping(self, read: Iterable[str]) -> Sequence[Op]:
-        """The operators, copying aside each value of `read` that one of them overwrites."""
-        return self.ops
-
-
-class VersionLabels(Labels):
-    """For any operators. A blob's last value keeps its name, and all labels join `taken`."""
+    """A blob's last value keeps its name. The others get new ones, and all join `taken`."""
 
     def __init__(self, ops: Sequence[Op], taken: set[str]) -> None:
-        super().__init__(ops)
+        self.ops = ops
+        #: Per operator, the labels of its inputs, and those of its outputs.
+        self.inputs, self.outputs = [op.inputs for op in ops], [op.outputs for op in ops]
         self._versions = versions = Versions(ops)
         taken.update(versions.final)
         #: Per value.
@@ -44,7 +27,7 @@ class VersionLabels(Labels):
             self.outputs = [tuple(map(labels.__getitem__, writes)) for writes in versions.writes]
 
     def of(self, names: Collection[str]) -> dict[str, str]:
-        """An overwritten blob stands for the value that came from outside, else for its last."""
+        """The label of each blob, with its name: of the value from outside, else of its last."""
         external, final = self._versions.external, self._versions.final
         return {self.all[external.get(n, final[n])] if n in final else n: n for n in names}
 
@@ -60,6 +43,7 @@ class VersionLabels(Labels):
         return zip(self.all, infer_values(self._versions, external))
 
     def keeping(self, read: Iterable[str]) -> Sequence[Op]:
+        """The operators, copying aside each value of `read` that one of them overwrites."""
         versions = self._versions
         stale = self._overwrites and set(self.all).difference(versions.final).intersection(read)
         if not stale:

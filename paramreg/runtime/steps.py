@@ -7,7 +7,7 @@ from paramreg.graph import Array, Graph, TensorType, Versions, fresh_name
 from paramreg.ops.context import Environment
 from paramreg.ops.control.captures import with_captures
 from paramreg.passes.gradients import Request, differentiate
-from paramreg.passes.labels import VersionLabels
+from paramreg.passes.labels import Labels
 from paramreg.passes.shapes import infer_blobs
 from paramreg.runtime.cells import Store
 from paramreg.runtime.plan import Plan, require_known_operators
@@ -106,7 +106,7 @@ class Subnet:
         if (plan := self._forward.get(key := (kept, trace is None))) is None:
             graph, keep = self._graph, list(kept)
             if trace is not None:  # Every value, under the name that the gradient pass gives it.
-                labels = VersionLabels(graph.ops, set())
+                labels = Labels(graph.ops, set())
                 graph, keep = graph.holding(tuple(labels.keeping(labels.all))), labels.all
             plan = self._forward[key] = Plan(graph, keep, ())
         values = plan.run(Store(), {name: blobs[name] for name in plan.inputs}, environment)
