@@ -102,7 +102,7 @@ def lay_out(a: Array, b: Array, c: Array, grouped: int, row_rank: int, adds: boo
         depths[1],
         columns[0],
         _run(along) - np.arange(len(along)) % _run(along),
-        _lines(rows[0, :HEIGHT], depths[0, :stretch], stretch * (height * depth > _CACHED)),
+        _lines(rows[0, :HEIGHT], depths[0, :stretch], stretch),
         _lines(columns[0, :WIDTH], depths[1, :stretch], stretch * tiles * streams_b),
         np.column_stack(blocks),
         np.hstack([groups, np.tile(shares, (count, 1))]),

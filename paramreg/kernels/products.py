@@ -75,7 +75,7 @@ def call(layout: Layout, row_biases: int = 0, adds: bool = False, relu: bool = F
     """
     zeros = np.zeros(LANES, np.int64)  # For no bias, and for vectors that overrun a table.
     tables = [*(np.ravel(table) for table in layout[:-1]), zeros]
-    numbers = [len(layout.a_rows), len(layout.a_lines), len(layout.b_lines)]
+    numbers = [len(layout.a_rows), len(layout.b_lines)]
     numbers += [row_biases, adds, layout.is_transposed, len(layout.a_depths), relu]
     details = np.concatenate([[0] * len(tables), numbers, *tables])
     starts = np.cumsum([len(tables) + len(numbers), *map(len, tables[:-1])])
@@ -90,8 +90,8 @@ _panel_space = machine.scratch((DEPTH + LANES) * PITCH)
 def _multiply(address: int, first_part: int, last_part: int) -> None:
     a, b, c, row_bias, column_bias, gain, shortcut, details = words(address, 8)
     a_rows, c_rows, a_depths, b_depths, b_columns, runs, a_lines, b_lines = words(details, 8)
-    blocks, parts, zeros, height, a_steps, b_steps = words(details + 64, 6)
-    row_biases, adds, is_transposed, all_depths, relu = words(details + 112, 5)
+    blocks, parts, zeros, height, b_steps = words(details + 64, 5)
+    row_biases, adds, is_transposed, all_depths, relu = words(details + 104, 5)
     panel = _panel_space()
     for part in range(first_part, last_part):
         group, in_a, in_b, in_c, top, bottom, first, last = words(parts + 64 * part, 8)
@@ -120,11 +120,11 @@ def _multiply(address: int, first_part: int, last_part: int) -> None:
                 for row in range(i, below if is_scaled and shortcut else i):
                     machine.prefetch_row(shortcut + in_c + at_c + word(c_rows, row), 4 * width)
                 tiles.multiply(
-                    below - i, width, lines == a_lines and a_steps == 0, depth,
+                    below - i, width, depth,
                     own_a, a_rows + 8 * i, a_depths + 8 * k, panel,
                     target, c_rows + 8 * i, start if start else panel, width if start else 0,
                     row_bias + in_bias + 4 * i if has_bias else zeros,
-                    coming, lines if a_steps or lines != a_lines else a_depths,
+                    coming, lines,
                 )  # fmt: skip
                 for row in range(i, below if is_scaled else i):
                     at, place = in_c + at_c + word(c_rows, row), in_bias + 4 * row

@@ -127,20 +127,15 @@ def scale(builder: Any, row: Any, width: Any, gain: Any, shift: Any, other: Any,
 
 
 @machine.instruction
-def multiply(builder: Any, height: Any, width: Any, is_near: Any, *operands: Any) -> None:
+def multiply(builder: Any, height: Any, width: Any, *operands: Any) -> None:
     """One tile of a product. `_tile` tells the operands; each size gets code of its own."""
     vectors = builder.udiv(_plus(builder, width, LANES - 1), WORD(LANES))
-    # Fetching ahead costs a tenth of the time, so full tiles omit it if what is coming `is_near`.
-    is_full = builder.icmp_signed("==", vectors, WORD(_VECTORS))
-    is_bare = builder.and_(is_full, builder.icmp_signed("!=", is_near, WORD(0)))
-    kind = builder.select(is_bare, WORD(0), vectors)
     end = builder.append_basic_block()
-    choice = builder.switch(builder.add(builder.mul(kind, WORD(HEIGHT)), height), end)
-    for rows, columns in itertools.product(range(1, HEIGHT + 1), range(_VECTORS + 1)):
+    choice = builder.switch(builder.add(builder.mul(vectors, WORD(HEIGHT)), height), end)
+    for rows, columns in itertools.product(range(1, HEIGHT + 1), range(1, _VECTORS + 1)):
         choice.add_case(WORD(columns * HEIGHT + rows), block := builder.append_basic_block())
         builder.position_at_end(block)
-        coming = operands[-2:] if columns else ()
-        _tile(builder, rows, columns or _VECTORS, width, *operands[:-2], *coming)
+        _tile(builder, rows, columns, width, *operands)
         builder.branch(end)
     builder.position_at_end(end)
 
@@ -160,12 +155,13 @@ def _tile(
     start: Any,
     start_width: Any,
     row_bias: Any,
-    *coming: Any,
+    coming: Any,
+    coming_lines: Any,
 ) -> None:
     """C = A · panel + start + row_bias. The plural operands are tables of offsets in bytes.
 
     `start` is C itself or one row for all, and counts as zero from `start_width` on. Meanwhile,
-    what is `coming` is fetched into the cache: an address, and an offset from it for each step.
+    each step fetches one of `coming_lines` into the cache, which are offsets from `coming`.
     """
     places = list(map(WORD, range(rows)))
     lines = [at(builder, builder.add(a, _entry(builder, a_rows, i)), ir.IntType(8)) for i in places]
@@ -183,8 +179,7 @@ def _tile(
     offset = _entry(builder, a_depths, k)
     first = builder.gep(at(builder, panel, _VECTOR), [builder.mul(k, WORD(_VECTORS))])
     right = [builder.load(builder.gep(first, [WORD(j)])) for j in range(columns)]
-    if coming:
-        machine.emit_prefetch(builder, builder.add(coming[0], _entry(builder, coming[1], k)))
+    machine.emit_prefetch(builder, builder.add(coming, _entry(builder, coming_lines, k)))
     sums = []
     for line, bias, row in zip(lines, biases, carried):
         element = builder.bitcast(builder.gep(line, [offset]), FLOAT.as_pointer())

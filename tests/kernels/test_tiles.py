@@ -16,9 +16,9 @@ PRINT_ASSEMBLY = """
 import numba
 from paramreg.kernels import tiles
 
-names = ", ".join(f"x{n}" for n in range(15))
+names = ", ".join(f"x{n}" for n in range(14))
 tile = numba.njit(eval(f"lambda {names}: tiles.multiply({names})"), no_cpython_wrapper=True)
-tile.compile((numba.int64,) * 15)
+tile.compile((numba.int64,) * 14)
 print(tile.inspect_asm(tile.signatures[0]))
 """
 
