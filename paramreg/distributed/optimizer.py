@@ -127,6 +127,9 @@ class DataParallel(Optimizer):
 class _RankUpdates(Updates):
     """Updates in which a rank has only its own rows of a sharded table's gradient."""
 
+    def agreed(self, number: str, subject: str) -> Any:
+        return self.RankAgreement([number], subject=subject) if size() > 1 else number
+
     def square_norm(self, name: str, values: str) -> Any:
         own = super().square_norm(name, values)
         if self.registry[name].shard is None:

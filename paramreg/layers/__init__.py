@@ -7,6 +7,7 @@ pasted line cannot tie weights by accident. A layer that fails leaves the model 
 
 from paramreg.layers.attention import multi_head_attention
 from paramreg.layers.dense import conv, conv_transpose, embedding, embedding_bag, fc, prelu
+from paramreg.layers.losses import cross_entropy
 from paramreg.layers.norms import batch_norm, group_norm, instance_norm, layer_norm
 from paramreg.layers.recurrent import gru_cell, lstm_cell, rnn_cell, unroll
 
@@ -14,6 +15,7 @@ __all__ = [
     "batch_norm",
     "conv",
     "conv_transpose",
+    "cross_entropy",
     "embedding",
     "embedding_bag",
     "fc",

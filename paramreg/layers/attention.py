@@ -2,7 +2,7 @@
 
 import math
 
-from paramreg.errors import ShapeError
+from paramreg.errors import ShapeError, SharingError
 from paramreg.init import Initializer
 from paramreg.layers.base import Layer
 from paramreg.layers.dense import fc
@@ -19,6 +19,7 @@ def multi_head_attention(
     memory: str | None = None,
     mask: str | None = None,
     causal: bool = False,
+    cache: bool = False,
     dropout: float = 0.0,
     weight_init: Initializer | None = None,
     reuse: bool | None = None,
@@ -28,6 +29,11 @@ def multi_head_attention(
     `mask` is (batch, memory's time), nonzero where a position may be attended to. `causal` hides
     later positions. The parameters are those of the `fc` layers `query`, `key`, `value` and
     `output` in the scope `name`.
+
+    `cache` declares the inputs `<name>/past_keys` and `<name>/past_values`, shaped (batch, heads,
+    time, width of a head), which are empty unless they are fed. `<name>/keys` and `<name>/values`
+    are those with the new positions appended, to be fed to the next run. `mask` and `causal` count
+    the past.
     """
     net = model.net
     with Layer(model, x, name, reuse) as layer:
@@ -50,25 +56,42 @@ def multi_head_attention(
             transposed: BlobReference = net.Transpose(split, axes=(0, 2, 1, 3))
             return transposed
 
+        def extended(part: str) -> BlobReference:
+            new, whole = heads(source, part), f"{layer.name}/{part}s"
+            if not cache:
+                return new
+            if net.unused_name(whole) != whole:
+                raise SharingError(
+                    f"The cache {whole!r} exists, and each use of a layer needs its own. Give "
+                    "this one another name, and tie it with a sharing rule."
+                )
+            shape = (None, num_heads, None, width // num_heads)
+            past = model.input(f"past_{part}s", shape, layer.dtype)
+            both: BlobReference = net.Concat([past, new], f"{part}s", axis=2, paramreg_cache=True)
+            return both
+
         with NameScope(layer.name, reset=True):
             query = heads(layer.x, "query") * (1 / math.sqrt(width // num_heads))
-            scores = net.BatchMatMul([query, heads(source, "key")], trans_b=1)
+            keys = extended("key")
+            scores = net.BatchMatMul([query, keys], trans_b=1)
             if visible is not None:
                 scores += net.ExpandDims((1 - visible) * hidden, dims=(1, 2))
             if causal:
-                rows, columns = (_positions(model, blob) for blob in (layer.x, source))
+                rows, columns = _positions(model, query), _positions(model, keys)
+                if cache:
+                    rows += net.Cast(net.Shape("past_keys", axes=(2,)), to=rows.dtype)
                 later = net.LT([net.ExpandDims(rows, dims=(1,)), columns])
                 scores += net.Cast(later, to=layer.dtype) * hidden
             weights = net.Softmax(scores, axis=3)
             if dropout:
                 weights = net.Dropout(weights, ratio=dropout)
-            mixed = net.BatchMatMul([weights, heads(source, "value")])
+            mixed = net.BatchMatMul([weights, extended("value")])
             joined = net.Reshape(net.Transpose(mixed, axes=(0, 2, 1, 3)), shape=(0, 0, width))
             return project(joined, "output")
 
 
-def _positions(model: ModelHelper, sequence: str) -> BlobReference:
+def _positions(model: ModelHelper, heads: str) -> BlobReference:
     """0, 1, 2, ... along the time axis, whose length may be free."""
-    length = model.net.Shape(sequence, axes=(1,))
+    length = model.net.Shape(heads, axes=(2,))
     positions: BlobReference = model.net.RangeFill(length, input_as_shape=1)
     return positions

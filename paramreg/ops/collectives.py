@@ -6,7 +6,7 @@ import numpy as np
 
 from paramreg.arrays import FLOAT32, FLOAT64, INT64, is_float
 from paramreg.graph import Array
-from paramreg.mpi import owned_rows, world
+from paramreg.mpi import JobError, owned_rows, world
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.shapes import Tensor, require, require_integer
 from paramreg.ops.sparse.bags import scaled
@@ -76,6 +76,22 @@ class RankSum(Collective):
     def run(self, number: Array) -> Array:
         numbers = world().meet(f"adding up {self.subject}", number.item())
         return np.full_like(number, sum(numbers))
+
+
+@register_op
+class RankAgreement(Collective):
+    """One number, which stops the run unless it is the same on all ranks."""
+
+    checks_values = True
+
+    def run(self, number: Array) -> Array:
+        first, *others = numbers = world().meet(f"comparing {self.subject}", number.item())
+        for rank, other in enumerate(others, 1):
+            if other != first and not np.isnan(numbers).all():
+                raise JobError(
+                    f"{self.subject} is {first:.8g} on rank 0, but {other:.8g} on rank {rank}"
+                )
+        return number
 
 
 class _MovingRows(Collective):

@@ -13,11 +13,12 @@ from paramreg.graph.streams import stream_key
 from paramreg.graph.versions import written_by
 from paramreg.init import External, Half
 from paramreg.init.base import Recorded, init_ops
-from paramreg.model import ModelHelper, Net, gradients
+from paramreg.model import BlobReference, ModelHelper, Net, gradients
+from paramreg.model.blob import refuse_foreign
 from paramreg.model.net import Blobs, net_of
 from paramreg.model.usage import OptimizerUse
 from paramreg.ops.emit import Gradient
-from paramreg.optim.schedules import Schedule
+from paramreg.optim.schedules import Rate, Schedule
 from paramreg.optim.selection import Settings, select, stepped
 from paramreg.optim.training_net import TrainingNetBuilder, for_training
 from paramreg.optim.updates import Updates, values_of, with_values, working_dtype
@@ -66,7 +67,7 @@ class Step:
 class Optimizer:
     """The base of all optimizers. A subclass gives its settings and its rule, `apply`."""
 
-    def __init__(self, lr: float | Schedule, **settings: Any) -> None:
+    def __init__(self, lr: Rate, **settings: Any) -> None:
         self.defaults: Settings = {"lr": lr, **settings}
         self.check(self.defaults)
 
@@ -84,8 +85,9 @@ class Optimizer:
         for key, value in settings.items():
             for number in value if key == "betas" and isinstance(value, tuple | list) else [value]:
                 is_valid = isinstance(number, Real) and 0 <= float(number) < float("inf")
-                if not (is_valid or (key == "lr" and isinstance(number, Schedule))):
-                    also = ", or a schedule such as optim.CosineDecay" if key == "lr" else ""
+                if not (is_valid or (key == "lr" and isinstance(number, Schedule | BlobReference))):
+                    also = ", a schedule such as optim.CosineDecay, or model.input('lr', ())"
+                    also *= key == "lr"
                     raise ParamregError(
                         f"{key} must be a number of at least 0{also}; got {value!r}."
                     )
@@ -241,6 +243,11 @@ class _Minimization:
         found: Mapping[str, Gradient] = {
             name: _widened(emit, registry[name], grad) for name, grad in result.gradients.items()
         }
+        for rate in dict.fromkeys(settings[name]["lr"] for name in found):
+            if isinstance(rate, BlobReference):
+                refuse_foreign(model.net, rate)
+                (blob,) = gradients.known_blobs(self.forward, rate)
+                emit.take_rate(rate, blob, self.forward.type_of(blob))
         if found:
             found = optimizer.synchronize(emit, model, found)
             if self.accumulate > 1:

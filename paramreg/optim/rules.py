@@ -3,7 +3,7 @@
 from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError
 from paramreg.optim.base import Optimizer, Step
-from paramreg.optim.schedules import Schedule
+from paramreg.optim.schedules import Rate
 from paramreg.optim.selection import Settings
 from paramreg.optim.updates import working_dtype
 
@@ -13,7 +13,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        lr: float | Schedule = 1e-3,
+        lr: Rate = 1e-3,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
@@ -48,7 +48,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        lr: float | Schedule = 1e-2,
+        lr: Rate = 1e-2,
         lr_decay: float = 0.0,
         weight_decay: float = 0.0,
         initial_accumulator_value: float = 0.0,
@@ -113,7 +113,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        lr: float | Schedule = 1e-3,
+        lr: Rate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
@@ -149,7 +149,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        lr: float | Schedule = 1e-3,
+        lr: Rate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
@@ -170,7 +170,7 @@ class RMSProp(Optimizer):
 
     def __init__(
         self,
-        lr: float | Schedule = 1e-2,
+        lr: Rate = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
         weight_decay: float = 0.0,

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 from paramreg.errors import ParamregError
+from paramreg.model import BlobReference
 from paramreg.ops.emit import Emitter
 
 
@@ -31,6 +32,10 @@ class Schedule:
     def rate(self, emit: Emitter, taken: str) -> Any:
         """Internal: the rate's blob, given that of the number of steps taken, as one float."""
         raise NotImplementedError
+
+
+#: A learning rate: a number, a schedule, or a scalar blob such as an input that the loop feeds.
+Rate: TypeAlias = float | Schedule | BlobReference
 
 
 def _power(emit: Emitter, lr: float, gamma: float, exponent: str) -> Any:

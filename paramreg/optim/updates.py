@@ -1,15 +1,17 @@
 """The part of a training net that follows the gradients: its state, constants and stages."""
 
+import math
 from collections.abc import Container, Mapping
 from typing import Any
 
 from paramreg import init
 from paramreg.arrays import FLOAT16, FLOAT32, FLOAT64, INT64
-from paramreg.graph import DType, GradientSlice, Shape
+from paramreg.errors import ShapeError
+from paramreg.graph import DType, GradientSlice, Shape, TensorType
 from paramreg.init.base import init_ops
 from paramreg.ops.arguments import dtype_code
 from paramreg.ops.emit import Emitter, Gradient
-from paramreg.optim.schedules import Schedule, scalar
+from paramreg.optim.schedules import Rate, Schedule, scalar
 from paramreg.passes import sums
 from paramreg.registry import Parameter, Registry, Role
 
@@ -38,6 +40,7 @@ class Updates(Emitter):
         #: The state, in order of creation.
         self.declared: list[str] = []
         self._emitted: dict[object, str] = {}
+        self._rates: dict[str, str] = {}
 
     def state(
         self,
@@ -67,8 +70,30 @@ class Updates(Emitter):
         self.Iter([name], [name])
         return name
 
-    def number(self, value: float | Schedule) -> str:
-        """The blob of a constant or of a schedule's present rate, made once."""
+    def take_rate(self, rate: str, blob: str, kind: TensorType) -> None:
+        """Let `number(rate)` give the value of a blob, which each run checks before it writes."""
+        if kind.shape is not None and any(dim != 1 for dim in kind.shape):
+            raise ShapeError(f"The learning rate {blob!r} must be a scalar, but it is {kind}.")
+        number = self.Reshape([self.Cast([blob], to=dtype_code(FLOAT32))], shape=(1,))
+        number = self._rates[rate] = self.agreed(self.Copy([number]), f"the learning rate {blob!r}")
+        self.Assert(
+            [
+                self.And(
+                    [self.GE([number, self.number(0)]), self.LT([number, self.number(math.inf)])]
+                )
+            ],
+            0,
+            error_msg=f"the learning rate {blob!r} must be a finite number of at least 0",
+        )
+
+    def agreed(self, number: str, subject: str) -> Any:
+        """A blob of one number. Distributed training refuses it unless all ranks have the same."""
+        return number
+
+    def number(self, value: Rate) -> str:
+        """The blob of a constant or of the present rate, made once."""
+        if isinstance(value, str):
+            return self._rates[value]
         if value not in self._emitted:
             if isinstance(value, Schedule):
                 if Schedule not in self._emitted:

@@ -3,12 +3,15 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from paramreg.arrays import FLOAT32, FLOAT64, convert, read_only
 from paramreg.errors import ParamregError, UnknownNameError, did_you_mean, listing
-from paramreg.graph import Array, Versions
+from paramreg.graph import Array, TensorType, Versions
 from paramreg.init.base import init_ops
 from paramreg.model.builder import NetBuilder
 from paramreg.model.usage import Usage
+from paramreg.passes.caches import with_empty_caches
 from paramreg.registry import Registry
 from paramreg.registry.registry import attached
 from paramreg.runtime.plan import Plan, require_known_operators
@@ -31,7 +34,9 @@ class Call:
         **options: bool,
     ) -> None:
         graph, versions = builder.graph(), builder.versions()
-        if (local := attached(registry, Usage).group.localize(graph, registry.blobs)) is not graph:
+        local = attached(registry, Usage).group.localize(graph, registry.blobs)
+        local, unfed = with_empty_caches(local, builder.input_types.keys() - fed)
+        if local is not graph:
             graph, versions = local, Versions(local.ops)
         own = set(registry.blobs if builder.registry is None else builder.stored_types())
         for name in fed:
@@ -51,8 +56,10 @@ class Call:
         opaque = [blob for blob in registry.blobs.values() if blob.is_opaque and blob.name in own]
         require_known_operators([*(op for blob in opaque for op in init_ops(blob, 0)), *graph.ops])
         self.plan = Plan(graph, keep, own, versions=versions, **options)
+        #: The caches that are not fed, where something reads them before their layer does.
+        self._empty = {n: _empty(builder.input_types[n]) for n in unfed if n in self.plan.inputs}
         #: The registered blobs that the run reads.
-        self.stored = [name for name in self.plan.inputs if name not in fed]
+        self.stored = [n for n in self.plan.inputs if n not in fed and n not in self._empty]
         missing = [name for name in self.stored if name not in own]
         if missing:
             raise ParamregError(f"{builder.title} needs a feed for {listing(missing)}.")
@@ -70,7 +77,7 @@ class Call:
 
     def checked(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """The feeds as read-only arrays of their declared types."""
-        arrays = {}
+        arrays = dict(self._empty)
         for name, value in feeds.items():
             declared = self._input_types[name]
             array = convert(value, declared, name)
@@ -78,6 +85,10 @@ class Call:
                 array = array.astype(FLOAT32)
             arrays[name] = read_only(array)
         return arrays
+
+
+def _empty(kind: TensorType) -> Array:
+    return read_only(np.zeros([dim or 0 for dim in kind.shape or (0,)], kind.dtype or FLOAT32))
 
 
 def _stored_name(registry: Registry, name: str) -> str:

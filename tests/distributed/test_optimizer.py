@@ -209,3 +209,22 @@ def test_the_example_resumes_on_other_ranks(tmp_path):
 
     table_after(2, 3, "split")
     np.testing.assert_allclose(table_after(3, 6, "split"), table_after(None, 6, "whole"), atol=1e-5)
+
+
+def fed_rates():
+    def start(wrap):
+        model = models.tied()
+        return prepare(model, wrap(optim.Adam(model.input("lr", ()), eps=1e-3)))
+
+    whole, ours = start(lambda optimizer: optimizer), start(DataParallel)
+    batch = models.tied_batch(np.random.default_rng(0), 8)
+    for rate in (0.1, 0.03):
+        whole.ws.run(whole.net, batch | {"lr": rate})
+        ours.ws.run(ours.net, models.own_part(batch) | {"lr": rate})
+    with pytest.raises(pr.ParamregError, match="'lr' is 0 on rank 0, but 1 on rank 1"):
+        ours.ws.run(ours.net, models.own_part(batch) | {"lr": distributed.rank()})
+    assert_same(ours, whole)
+
+
+def test_ranks_take_a_fed_rate_if_they_agree_on_it():
+    run(2, fed_rates)

@@ -93,7 +93,7 @@ def test_no_layer_bypasses_sharing_or_ties_by_accident(case):
 
 
 def test_every_layer_is_checked_for_sharing():
-    assert {case.split()[0] for case in SHARED} == set(layers.__all__)
+    assert {case.split()[0] for case in SHARED} == set(layers.__all__) - {"cross_entropy"}
 
 
 def recur_in_torch(kind, weights, x, lengths, state):

@@ -300,3 +300,48 @@ def test_a_master_follows_a_write_to_its_parameter_and_takes_no_activations_name
     clipper.net.Clip(w, w, min=-0.5, max=0.5)
     ws = pr.Workspace(model)
     assert [ws.run(net, fetch=w)[w] for net in (train, clipper.net, train)] == [1, 0.5, 0.25]
+
+
+@pytest.mark.parametrize(("name", "settings"), CASES)
+def test_a_fed_rate_steps_as_the_same_schedule_does(name, settings):
+    results = []
+    for is_fed in (False, True):
+        model = siamese()
+        fast, slow = optim.ExponentialDecay(0.02, 0.5), optim.ExponentialDecay(0.005, 0.5)
+        if is_fed:
+            fast = model.input("lr", (), "float64")
+            slow = fast / 4
+        groups = [{"params": "right/fc1_w", "lr": slow}, {}]
+        optimizer = getattr(optim, name)(**settings | {"lr": fast})
+        train = optimizer.minimize(model, "loss", params=groups, accumulate=2)
+        ws = pr.Workspace(model)
+        for run in range(6):
+            ws.run(train, images(run, 2) | ({"lr": 0.02 * 0.5 ** (run // 2)} if is_fed else {}))
+        results.append(np.concatenate([ws[n].ravel() for n in ws]))
+    np.testing.assert_allclose(*results, 1e-5, 1e-6)
+
+
+def test_a_parameter_can_hold_the_rate_of_a_sparse_step():
+    model = pr.ModelHelper("m")
+    rate = model.create_param("rate", (1,), init.Constant(0.5), "COMPUTED")
+    rows = layers.embedding(model, model.input("ids", (None,), "int64"), "e", 3, 1)
+    train, ws = optim.SGD(rate).minimize(model, model.net.SumElements(rows)), pr.Workspace(model)
+    before = ws["e_w"]
+    ws.run(train, {"ids": [1]})
+    ws["rate"] = [2]
+    ws.run(train, {"ids": [2]})
+    np.testing.assert_allclose(before - ws["e_w"], [[0], [0.5], [2]], 1e-6)
+
+
+def test_a_bad_rate_is_refused_and_changes_nothing():
+    model = siamese()
+    with pytest.raises(pr.ShapeError, match="'rates' must be a scalar"):
+        optim.SGD(model.input("rates", (2,))).minimize(model, "loss")
+    with pytest.raises(pr.ParamregError, match="no blob 'theirs'"):
+        optim.SGD(pr.ModelHelper("other").input("theirs", ())).minimize(model, "loss")
+    train = optim.Adam(model.input("lr", ())).minimize(model, "loss", accumulate=2)
+    ws = pr.Workspace(model)
+    for feed in ({}, {"lr": -1}, {"lr": np.nan}, {"lr": np.inf}):
+        with pytest.raises(pr.ParamregError, match="'lr'"):
+            ws.run(train, images(0, 2) | feed)
+    assert ws["adam/batches"] == 0

@@ -176,6 +176,7 @@ class SoftmaxWithLoss(_SoftmaxLoss):
         if self.wanted[1]:
             losses = _soft_losses(rows, labels) if self.label_prob else _losses(rows, p, labels)
             if weights:
+                losses[weights[0].ravel() == 0] = 0  # Its label's logit may be −∞.
                 losses *= weights[0].ravel()
             total = float(np.add.reduce(losses))
             loss = np.array(total * self.share(len(rows), weights), p.dtype)

@@ -53,6 +53,8 @@ class Concat(_AlongAxis):
 
     inputs = "X+"
     outputs = "Y split_info~"
+    #: Whether the first of two inputs is a cache, which a run takes as empty unless it is fed.
+    paramreg_cache: bool = False
 
     def infer(self, *parts: Tensor) -> tuple[Tensor, Tensor]:
         dtype, info = same_dtype(*parts), Tensor((len(parts),), INT32)

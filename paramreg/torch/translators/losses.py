@@ -71,7 +71,10 @@ def softmax_loss(
         return loss if scale == 1 else loss * scale
     else:
         losses = F.cross_entropy(rows, labels.flatten().long(), reduction="none")
-    total = widened(losses if weights is None else losses * weights.flatten()).sum() * scale
+    if weights is not None:
+        is_masked = (weights.flatten() == 0) & losses.isinf()
+        losses = losses.masked_fill(is_masked, 0) * weights.flatten()
+    total = widened(losses).sum() * scale
     if weights is None or average_by_batch_size:
         return (total / max(rows.shape[0], 1)).to(losses.dtype)
     weight = widened(weights).sum()

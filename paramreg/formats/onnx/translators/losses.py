@@ -73,7 +73,7 @@ def _softmax_loss(g: Builder, op: Any, logits: Value, labels: Value, *weights: V
         chosen = logs.GatherElements(_column(labels), axis=1).flat()
     examples = chosen.Size().cast(logits.dtype)
     if weights:
-        chosen *= weights[0].flat()
+        chosen = weights[0].flat().Equal(0).where(0, chosen * weights[0].flat())
         if not op.average_by_batch_size:
             examples = weights[0].flat().reduce("Sum", [0])
     loss = examples.Equal(0).where(0, chosen.reduce("Sum", [0]) * -op.scale / examples)
