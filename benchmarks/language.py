@@ -7,17 +7,14 @@ import numpy as np
 import paramreg as pr
 from benchmarks import measure
 from benchmarks.measure import NEW_TOKENS, PROMPT, RNG, WORDS, fastest
-from paramreg import init, layers, optim
+from paramreg import derive, init, layers, optim
 
 DEPTH, WIDTH, HEADS, POSITIONS = 6, 768, 12, 1024
 
 
-def attention(model, x, later, cached, rank):
+def attention(model, x, later, cached):
     net, shape = model.net, (0, 0, HEADS, WIDTH // HEADS)
     joined = layers.fc(model, x, "qkv", 3 * WIDTH, axis=2)
-    if rank:
-        down = layers.fc(model, x, "lora_a", rank, axis=2, bias=False)
-        joined += layers.fc(model, down, "lora_b", 3 * WIDTH, axis=2, bias=False) * 2.0
     query, keys, values = (
         net.Transpose(net.Reshape(part, shape=shape), axes=(0, 2, 1, 3))
         for part in net.Split(joined, 3, axis=2)
@@ -32,7 +29,7 @@ def attention(model, x, later, cached, rank):
     return layers.fc(model, joined, "output", WIDTH, axis=2)
 
 
-def distilgpt2(cached=False, rank=0):
+def distilgpt2(cached=False):
     model = pr.ModelHelper("distilgpt2")
     net, small = model.net, init.Gaussian(std=0.02)
     ids, places = (model.input(name, (None, None), "int64") for name in ("ids", "places"))
@@ -42,7 +39,7 @@ def distilgpt2(cached=False, rank=0):
         x += layers.embedding(model, places, "places", POSITIONS, WIDTH, weight_init=small)
         for level in range(DEPTH):
             with pr.NameScope(f"block{level}"):
-                x += attention(model, layers.layer_norm(model, x, "norm1"), later, cached, rank)
+                x += attention(model, layers.layer_norm(model, x, "norm1"), later, cached)
                 y = layers.fc(model, layers.layer_norm(model, x, "norm2"), "up", 4 * WIDTH, axis=2)
                 x += layers.fc(model, net.Gelu(y, fast_gelu=True), "down", WIDTH, axis=2)
         if cached:
@@ -96,10 +93,11 @@ def bandwidth():
 
 
 def train_lora():
-    model, logits = distilgpt2(rank=8)
+    model, logits = distilgpt2()
+    model.reparameterize(model.params(match="*/qkv_w"), derive.LoRA(rank=8, alpha=16))
     labels = model.input("labels", (None, None), "int64")
     _, loss = model.net.SoftmaxWithLoss([logits, labels], axis=2)
-    net = optim.Adam(0.001).minimize(model, loss, params=model.params(match="*/lora_*"))
+    net = optim.Adam(0.001).minimize(model, loss, params=model.params(tags="LORA"))
     ws, ids = pr.Workspace(model), RNG.randint(WORDS, size=(2, 33))
     batch = text(ids[:, :-1]) | {"labels": ids[:, 1:]}
     return measure.fastest_step(lambda: ws.run(net, batch, loss)[loss], 8)
