@@ -16,16 +16,9 @@ from paramreg import layers
 REPOSITORY = "albert/albert-base-v2"
 WORDS, POSITIONS, NARROW, WIDE, EPSILON = 30000, 512, 128, 768, 1e-12
 TIES = {
-    "encoder/layer_*": "encoder/shared",
-    "predictions/decoder_w": "embeddings/word_embeddings_w",
+    "albert/encoder/layer_*": "albert/encoder/albert_layer_groups/0/albert_layers/0",
+    "predictions/decoder_w": "albert/embeddings/word_embeddings_w",
     "predictions/decoder_b": "predictions/bias",
-}
-SPELLINGS = {
-    "embeddings/": "albert/embeddings/",
-    "encoder/": "albert/encoder/",
-    "shared/": "albert_layer_groups/0/albert_layers/0/",
-    "attention/output": "attention/dense",
-    "/": ".",
 }
 
 
@@ -44,12 +37,12 @@ def build() -> tuple[pr.ModelHelper, pr.BlobReference]:
     ids, types, mask = (model.input(n, (None, None), "int64") for n in ("ids", "types", "mask"))
     places = net.Cast(net.RangeFill(net.Shape(ids, axes=[1]), input_as_shape=True), to="int64")
     with pr.ParameterSharing(TIES):
-        with pr.NameScope("embeddings"):
+        with pr.NameScope("albert/embeddings"):
             x = layers.embedding(model, ids, "word_embeddings", WORDS, NARROW)
             x += layers.embedding(model, types, "token_type_embeddings", 2, NARROW)
             x += layers.embedding(model, places, "position_embeddings", POSITIONS, NARROW)
             x = layers.layer_norm(model, x, "LayerNorm", epsilon=EPSILON)
-        with pr.NameScope("encoder"):
+        with pr.NameScope("albert/encoder"):
             x = layers.fc(model, x, "embedding_hidden_mapping_in", WIDE, axis=2)
             for depth in range(12):
                 with pr.NameScope(f"layer_{depth}"):
@@ -60,30 +53,19 @@ def build() -> tuple[pr.ModelHelper, pr.BlobReference]:
             return model, layers.fc(model, x, "decoder", WORDS, axis=2)
 
 
-def published_name(name: str) -> str | None:
-    """What transformers calls a parameter. It has no names for the twelve uses of the layer."""
-    if name.startswith("encoder/layer_"):
+def rename(name: str) -> str | None:
+    """The file breaks a tie: `predictions.bias` is trained, and its alias is all zeros. Loading
+    refuses the two values, so the zeros are dropped.
+    """
+    if name == "predictions.decoder.bias":
         return None
-    for ours, theirs in SPELLINGS.items():
-        name = name.replace(ours, theirs)
-    stem, _, kind = name.rpartition("_")
-    return {"w": f"{stem}.weight", "s": f"{stem}.weight", "b": f"{stem}.bias"}.get(kind, name)
-
-
-def renaming(model: pr.ModelHelper) -> dict[str, str | None]:
-    """From the published file's names to the model's. Filling a mask needs no pooler."""
-    names = [name for info in model.params() for name in (info.name, *info.aliases)]
-    found = {published: name for name in names if (published := published_name(name))}
-    return {**found, "albert.pooler.weight": None, "albert.pooler.bias": None}
+    return name.replace("attention.dense", "attention.output")
 
 
 def load(model: pr.ModelHelper) -> pr.Workspace:
-    """The published weights."""
-    # The file breaks a tie: `predictions.bias` is trained, and its alias is all zeros.
-    # Loading refuses the two values, so the zeros are dropped.
-    rename = {**renaming(model), "predictions.decoder.bias": None}
-    ws = pr.Workspace(model)
-    pr.load_checkpoint(hf_hub_download(REPOSITORY, "model.safetensors"), ws, rename=rename)
+    """The published weights, without the pooler that the file also holds."""
+    path, ws = hf_hub_download(REPOSITORY, "model.safetensors"), pr.Workspace(model)
+    pr.load_checkpoint(path, ws, names="torch", params=model.params(), rename=rename)
     return ws
 
 

@@ -98,14 +98,14 @@ class Examination:
             path.parent if self.file.index or (is_model and self.file.architecture.name) else path
         )
 
-    def command(self, *options: str) -> str:
+    def command(self, *options: str, target: Path | None = None) -> str:
         """The command line that repairs the checkpoint."""
         source = self.source
         if source == self.file.path:
             suffix = ".safetensors" if self.file.container == "pickle" else source.suffix
-            target = source.with_name(f"{source.stem}-repaired{suffix}")
+            target = target or source.with_name(f"{source.stem}-repaired{suffix}")
         else:  # Not beside a snapshot, which lies in a cache.
-            target = Path(f"{source.resolve().name}-repaired")
+            target = target or Path(f"{source.resolve().name}-repaired")
         old, new = (re.sub("^-", "./-", str(path)) for path in (source, target))
         return shlex.join(["paramreg", "repair", old, "-o", new, *options])
 

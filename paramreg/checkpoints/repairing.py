@@ -166,8 +166,9 @@ class Repair:
 
     def _choices(self, tie: Tie) -> list[str]:
         found, sides = self._found, [tie.canonical, *tie.differing]
-        lines = [f"To keep one side: {found.command('--keep', name)}" for name in sides[:3]]
-        both = f"To keep both: {found.command('--untie')}"
+        command = functools.partial(found.command, target=self._target)
+        lines = [f"To keep one side: {command('--keep', name)}" for name in sides[:3]]
+        both = f"To keep both: {command('--untie')}"
         cannot = "--untie is no choice here: no config.json can keep them apart."
         what = found.of_broken_tie(tie).message.partition(" One loader")[0]
         return [what, *(f"  {line}" for line in [*lines, both if found.can_untie(tie) else cannot])]

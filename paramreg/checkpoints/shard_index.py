@@ -1,6 +1,7 @@
 """Hugging Face's shards: several files, and a JSON index that tells which one holds each name."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -78,6 +79,8 @@ class Index:
         metadata = self.document.get("metadata")
         metadata = dict(metadata) if isinstance(metadata, dict) else {}
         metadata["total_size"] = sum(map(storage.nbytes, held))
+        if "total_parameters" in metadata:
+            metadata["total_parameters"] = sum(math.prod(stored.shape) for stored in held)
         places = {
             name: shard
             for shard, (tensors, table) in shards.items()

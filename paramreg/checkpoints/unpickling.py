@@ -28,7 +28,7 @@ _HARMLESS = re.compile(
     r"argparse\.Namespace|types\.SimpleNamespace|collections\.(Counter|deque)|pathlib\..*Path"
     r"|datetime\.\w+|decimal\.Decimal|typing\.Any|torch\.(device|Size|torch_version\.TorchVersion)"
     r"|builtins\.(bool|int|long|float|complex|str|unicode|bytearray|tuple|list|dict|range|xrange"
-    r"|slice|object)|numpy\.random\.[\w.]+|torch\.serialization\._get_layout"
+    r"|slice|object)|functools\.partial|numpy\.random\.[\w.]+|torch\.serialization\._get_layout"
 )
 
 
@@ -221,6 +221,8 @@ class Unpickler:
                 )
             case "collections", "defaultdict":
                 return lambda *_: {}
+            case "builtins", "getattr":  # As some versions of Python pickle an enum's members.
+                return lambda cls, member: Named(f"{cls.name[:200]}.{as_text(member[:100])}")
             case "copyreg", "_reconstructor":
                 return lambda cls, *_: self._instance(cls)
         return Named(f"{module}.{name}")

@@ -10,7 +10,7 @@ from paramreg.checkpoints.mappings import Tensors
 from paramreg.checkpoints.reader import Checkpoint
 from paramreg.checkpoints.saving import contents
 from paramreg.cli import terminal
-from paramreg.errors import FormatError, ParamregError, Site, warn
+from paramreg.errors import FormatError, ParamregError, Site, listing, warn
 
 if TYPE_CHECKING:  # A command on a checkpoint does not wait for the engine to be imported.
     from paramreg.model import ModelHelper
@@ -107,6 +107,9 @@ class Opener(NamedTuple):
             if file.index and file.index.absent:
                 raise FormatError(f"{file.path} {fault}.")
             warn(f"{file.path} {fault}. 'paramreg check' tells more.")
+        for tie in [tie for tie in file.groups if tie.differing][:1]:
+            sides = f"{tie.canonical!r} and {tie.differing[0]!r}"
+            warn(f"{file.path} breaks the tie of {sides}. 'paramreg check' tells more.")
         return file.with_true_ties()
 
 
@@ -122,7 +125,18 @@ def is_yaml(path: Path) -> bool:
 
 def _holds_nets(path: Path) -> bool:
     if path.is_dir():
-        return any(path.glob("*init*.pb*")) or not reader.holds_checkpoint(path)
+        if any(path.glob("*init*.pb*")):
+            return True
+        if any(path.glob("*.safetensors*")):
+            return False
+        nets = (file for glob in ("*init*", "*.minidb") for file in path.glob(glob))
+        if any(file.suffix != ".py" for file in nets):
+            return True
+        if not reader.holds_checkpoint(path) and not any(path.glob("*.pb*")):
+            inner = [part for part in sorted(path.iterdir()) if reader.holds_checkpoint(part)]
+            hint = f" Name one of {listing(inner)}." if inner else ""
+            raise FormatError(f"{path} holds no checkpoint, and no init net or minidb.{hint}")
+        return not reader.holds_checkpoint(path)
     suffix = path.suffix.lower()
     if is_yaml(path):
         return False

@@ -1,6 +1,7 @@
 """Files of `torch.save`. PyTorch writes them, and is the judge of what we write."""
 
 import argparse
+import functools
 import os
 import pathlib
 import struct
@@ -104,6 +105,7 @@ def test_weights_beside_an_optimizer(pytorch, tmp_path, key, is_zip):
         "schedule": pytorch.optim.lr_scheduler.MultiStepLR(optimizer, [3]).state_dict(),
         key: module.state_dict(),
         "args": settings,
+        "optimizer_class": functools.partial(pytorch.optim.Adam, lr=0.1),
         "more": [np.float64(0.5), np.random.get_state(), pytorch.Size([2]), pytorch.float16],
     }
     pytorch.save(saved, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)

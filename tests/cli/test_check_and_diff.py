@@ -82,7 +82,10 @@ def test_a_convolution_and_a_batch_norm_of_one_name(cli):
 def test_a_predict_net_alone_is_inspected_and_drawn(cli):
     write_pair("", ["xy", "yz"])
     facts = cli("inspect predict.pbtxt --json").json
-    assert [(p["name"], p["shape"]) for p in facts["parameters"]] == [("w", None), ("b", None)]
+    assert [(p["name"], p["shape"], *p["tags"]) for p in facts["parameters"]] == [
+        ("w", None, "WEIGHT"),
+        ("b", None, "BIAS"),
+    ]
     assert [blob["name"] for blob in facts["inputs"]] == ["x"]
     assert cli("draw predict.pbtxt -o a.dot").code == 0
     assert "2 uses" in Path("a.dot").read_text()

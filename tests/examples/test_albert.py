@@ -47,10 +47,22 @@ def in_transformers(folder, feeds, mend_the_tie):
     return logits.numpy(), [*report["missing_keys"], *report["unexpected_keys"]]
 
 
+def as_published(name):
+    return name.replace("attention.output", "attention.dense")
+
+
+def test_the_published_folder_is_repaired(published, torch, tmp_path):
+    (finding,) = pr.check_checkpoint(published)
+    assert pr.repair_checkpoint(published, tmp_path, keep=["predictions.bias"]) == [finding]
+    expected, _ = torch(in_transformers, str(published), batch(1, 5), mend_the_tie=True)
+    repaired, _ = torch(in_transformers, str(tmp_path), batch(1, 5), mend_the_tie=False)
+    np.testing.assert_array_equal(repaired, expected)
+
+
 def test_twelve_layers_and_the_decoder_share():
     model, logits = albert.build()
     assert sum(info.size for info in model.params()) == 11_221_680
-    assert len(model.param_info("encoder/layer_11/ffn_w").aliases) == 12
+    assert len(model.param_info("albert/encoder/layer_11/ffn_w").aliases) == 12
     assert logits.shape == (None, None, 30000)
 
 
@@ -58,7 +70,7 @@ def test_a_plain_load_refuses_the_broken_tie(published):
     model, _ = albert.build()
     ws = pr.Workspace(model)
     with pytest.raises(pr.SharingError, match="'predictions.bias' and 'predictions.decoder.bias'"):
-        pr.load_checkpoint(published / "model.safetensors", ws, rename=albert.renaming(model))
+        pr.load_checkpoint(published, ws, names="torch", params=["predictions/bias"])
     assert ws.nbytes == 0
 
 
@@ -91,7 +103,7 @@ def test_transformers_loads_a_fine_tuned_checkpoint(published, torch, tmp_path):
     assert losses[-1] < 0.95 * losses[0]
 
     path = tmp_path / "model.safetensors"
-    pr.save_checkpoint(path, ws, rename=albert.published_name, expand_aliases=True, state=False)
+    pr.save_checkpoint(path, ws, names="torch", rename=as_published, state=False)
     shutil.copy(published / "config.json", tmp_path)
     expected, unmatched = torch(in_transformers, str(tmp_path), feeds, mend_the_tie=False)
     assert unmatched == []

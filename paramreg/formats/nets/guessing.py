@@ -13,7 +13,7 @@ from paramreg.ops.control.captures import READS
 from paramreg.ops.control.subnets import role_of, uses_of
 from paramreg.registry import ParameterTags
 
-_TAG_OF_ROLE = {
+TAG_OF_ROLE = {
     "computed": ParameterTags.COMPUTED,
     "weight": ParameterTags.WEIGHT,
     "table": ParameterTags.WEIGHT,
@@ -171,7 +171,7 @@ class Survey:
         if not is_float(kind.dtype):
             return ParameterTags.COMPUTED
         roles = {use.role for use in uses}
-        for role, tag in _TAG_OF_ROLE.items():
+        for role, tag in TAG_OF_ROLE.items():
             if role in roles:
                 return tag
         # Converted nets hold their constants, such as a divisor or a resize's scales, as blobs.

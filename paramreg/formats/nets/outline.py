@@ -9,7 +9,7 @@ from paramreg.checkpoints import files
 from paramreg.errors import FormatError
 from paramreg.formats.nets import net_file
 from paramreg.formats.nets.discovery import build_model
-from paramreg.formats.nets.guessing import Survey
+from paramreg.formats.nets.guessing import TAG_OF_ROLE, Survey
 from paramreg.graph import Graph, Op, Versions
 from paramreg.model import ModelHelper, manifest
 from paramreg.ops.control.captures import with_captures
@@ -33,18 +33,22 @@ def outline(path: Path, input_shapes: Mapping[str, Any], *, verify: bool = True)
         versions = Versions(with_captures(predict.graph.ops, set(predict.graph.inputs)))
     if not versions.external:
         raise FormatError(f"{path} reads no input, like an init net. Give its predict net too.")
+    tags = {}
     if predict.manifest:
         with files.reading(path):
             types = manifest.types(predict.manifest)
         fills = [_fill(entry.name, *types[entry.name]) for entry in predict.manifest.parameters]
     else:
-        uses = Survey(predict.graph, versions, {}).uses
-        roles = {name: {use.role for use in found} - {"", "index"} for name, found in uses.items()}
-        fills = [
-            _fill(name, None, None) for name in uses if roles[name] and name not in input_shapes
-        ]
+        for name, uses in Survey(predict.graph, versions, {}).uses.items():
+            roles = [use.role for use in uses if use.role in TAG_OF_ROLE and use.role != "index"]
+            if roles and name not in input_shapes:
+                tags[name] = frozenset({TAG_OF_ROLE[roles[0]]})
+        fills = [_fill(name, None, None) for name in tags]
     init = net_file.NetFile(path, Graph("", tuple(fills)), None, is_text=False)
-    return build_model(init, predict, input_shapes)
+    model = build_model(init, predict, input_shapes)
+    for name in tags:
+        model.registry.declare(model.registry[name]._replace(tags=tags[name]))
+    return model
 
 
 def _fill(name: str, shape: Any, dtype: Any) -> Op:
