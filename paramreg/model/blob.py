@@ -1,11 +1,15 @@
 """References to blobs."""
 
 from collections.abc import Iterable
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from paramreg.arrays import is_float
+import numpy as np
+
+from paramreg.arrays import FLOAT64, is_float
 from paramreg.errors import ParamregError, warn
 from paramreg.graph import UNKNOWN, DType, Shape, TensorType
+from paramreg.model.indexing import indexed
 from paramreg.registry.rules import scoped
 from paramreg.registry.values import as_name
 
@@ -16,8 +20,9 @@ if TYPE_CHECKING:
 class BlobReference(str):
     """A blob's full name, which no scope changes. It is a string, so it works wherever one does.
 
-    `+ - * /`, `@`, `**` and negation add operators to its net. With a plain string, `+` joins
-    names, as in Caffe2.
+    `+ - * / @ **`, negation, `& | ~`, `.T`, `< <= > >=` with a number, and indices such as
+    `x[:, -1]` add operators to its net. What a string does, it still does to its name: `==`,
+    comparison with a string, a lone integer or slice, and `+` with a plain string.
     """
 
     __slots__ = ("asked", "name", "net")
@@ -69,9 +74,50 @@ class BlobReference(str):
         return result
 
     def __getitem__(self, index: Any) -> Any:
+        if not (isinstance(index, slice) or _is_index(index)):
+            items = index if isinstance(index, tuple) else (index,)
+            ids = next((item for item in items if isinstance(item, BlobReference)), None)
+            return indexed(self._net_with(ids), self, items)
         part = self.name[index]
         is_bounded = isinstance(index, slice) and (index.start or index.stop) is not None
         return SlicedName(part) if is_bounded and part == self.name else part
+
+    @property
+    def T(self) -> "BlobReference":
+        """The tensor with its axes reversed, as in numpy."""
+        return self._unary("Transpose")
+
+    def _compare(self, kind: str, other: Any) -> Any:
+        if isinstance(other, str):
+            return getattr(str, f"__{kind.lower()}__")(self, other)
+        if not isinstance(other, Real | np.ndarray | np.generic):
+            return NotImplemented
+        net, x = self._net_with(), self
+        with net.builder.transaction():
+            if is_float(np.asarray(other).dtype) and not (x.dtype is None or is_float(x.dtype)):
+                x = x._unary("Cast", to=FLOAT64)
+            return _Comparison(x._apply(kind, other), net)
+
+    def __lt__(self, other: Any) -> Any:
+        return self._compare("LT", other)
+
+    def __le__(self, other: Any) -> Any:
+        return self._compare("LE", other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compare("GT", other)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compare("GE", other)
+
+    def __and__(self, other: Any) -> "BlobReference":
+        return _Comparison(result := self._apply("And", other), result.net)
+
+    def __or__(self, other: Any) -> "BlobReference":
+        return _Comparison(result := self._apply("Or", other), result.net)
+
+    def __invert__(self) -> "BlobReference":
+        return _Comparison(self._unary("Not"), self.net)
 
     def __add__(self, other: Any) -> "BlobReference":
         if type(other) is str:
@@ -120,6 +166,23 @@ class BlobReference(str):
     def _unary(self, kind: str, **args: Any) -> "BlobReference":
         result: BlobReference = self._net_with().add(kind, [self], **args)
         return result
+
+
+class _Comparison(BlobReference):
+    """What `x > 0` gives. As a string it would be true, whatever `x` holds."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        raise ParamregError(
+            "A comparison of a blob has no value until the net runs. For `if`, use net.cond or "
+            "net.Where; for `and`, `or` and `a < x < b`, use & and |."
+        )
+
+
+def _is_index(index: object) -> bool:
+    """Whether a string takes it as a position."""
+    return hasattr(index, "__index__") and not getattr(index, "ndim", 0)
 
 
 class SlicedName(str):

@@ -31,12 +31,14 @@ class _Slicing(KeepsDtype):
     checks_values = True
     starts: Ints = ()
     ends: Ints = ()
+    #: Whether bounds may pass the front of an axis or each other, as in Python.
+    paramreg_clamps: bool = False
 
     def sliced(self, shape: Shape, bounds: Sequence[Tensor]) -> Shape:
         """The shape of the slice."""
         if not bounds:
             require("starts" in self.args, "needs 'starts' and 'ends', as arguments or inputs")
-            window = _window(shape, self.starts, self.ends)
+            window = _window(shape, self.starts, self.ends, self.paramreg_clamps)
             return tuple(None if dim is None else s.stop - s.start for dim, s in zip(shape, window))
         require(len(bounds) == 2, "needs both starts and ends as inputs, or neither")
         for tensor, label in zip(bounds, ("starts", "ends")):
@@ -49,16 +51,18 @@ class _Slicing(KeepsDtype):
     def window(self, x: Array, bounds: Sequence[Array]) -> tuple[slice, ...]:
         """The index that selects the slice."""
         starts, ends = [tuple(bound.tolist()) for bound in bounds] or (self.starts, self.ends)
-        return _window(x.shape, starts, ends)
+        return _window(x.shape, starts, ends, self.paramreg_clamps)
 
 
-def _window(shape: Shape, starts: Ints, ends: Ints) -> tuple[slice, ...]:
+def _window(shape: Shape, starts: Ints, ends: Ints, clamps: bool) -> tuple[slice, ...]:
     same_dim("the lengths of starts and ends", len(starts), len(ends))
     require(len(starts) <= len(shape), f"starts={starts} is longer than the {len(shape)} axes of X")
     window = [slice(0, dim) for dim in shape]
     for axis, (dim, *given) in enumerate(zip(shape, starts, ends)):
         if dim:
             start, end = (dim + 1 + at if at < 0 else min(at, dim) for at in given)
+            if clamps:
+                start, end = max(start, 0), max(start, end, 0)
             span = f"from {starts[axis]} to {ends[axis]}"
             require(0 <= start <= end, f"cannot slice axis {axis}, of size {dim}, {span}")
             window[axis] = slice(start, end)
