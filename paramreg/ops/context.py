@@ -36,6 +36,8 @@ class Environment:
     workspace: object = None
     #: The folder that operators take relative paths from.
     root_folder: str = "."
+    #: Whether to stop at the first operator that makes a NaN or an infinity.
+    check_finite: bool = False
 
     @contextmanager
     def limiting_memory(self) -> Iterator[None]:

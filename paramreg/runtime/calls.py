@@ -8,12 +8,16 @@ import numpy as np
 from paramreg.arrays import FLOAT32, FLOAT64, convert, read_only
 from paramreg.errors import ParamregError, UnknownNameError, did_you_mean, listing
 from paramreg.graph import Array, TensorType, Versions
+from paramreg.graph.interrupts import interrupt_deferred
 from paramreg.init.base import init_ops
 from paramreg.model.builder import NetBuilder
 from paramreg.model.usage import Usage
+from paramreg.ops.context import Environment
 from paramreg.passes.caches import with_empty_caches
 from paramreg.registry import Registry
 from paramreg.registry.registry import attached
+from paramreg.runtime.cells import Store
+from paramreg.runtime.finite import require_finite_updates
 from paramreg.runtime.plan import Plan, require_known_operators
 
 
@@ -85,6 +89,18 @@ class Call:
                 array = array.astype(FLOAT32)
             arrays[name] = read_only(array)
         return arrays
+
+    def run_on_copies(
+        self, store: Store, fed: Mapping[str, Array], environment: Environment
+    ) -> dict[str, Any]:
+        """Like `plan.run`, but the store changes only at the end, and only to finite values."""
+        inputs, trial = {**fed, **{n: store.cells[n].read() for n in self.stored}}, Store()
+        results = self.plan.run(trial, inputs, environment)
+        require_finite_updates(inputs, {name: cell.read() for name, cell in trial.cells.items()})
+        with interrupt_deferred():
+            store.cells.update(trial.cells)
+            store.random_runs += trial.random_runs
+        return results
 
 
 def _empty(kind: TensorType) -> Array:

@@ -22,6 +22,7 @@ from paramreg.passes.flow import Flow, Node
 from paramreg.passes.rewrites import REWRITES
 from paramreg.passes.tapes import choose_engine
 from paramreg.runtime.cells import Cell, Store
+from paramreg.runtime.finite import checking
 from paramreg.runtime.replay import Replayer
 
 #: About how many shapes of inputs a plan keeps as checked, and how many lists of steps.
@@ -87,7 +88,8 @@ class Plan:
         """
         cells = store.cells
         flow, steps = self._compiled(
-            [feeds[name] if name in feeds else cells[name].read() for name in self.inputs]
+            [feeds[name] if name in feeds else cells[name].read() for name in self.inputs],
+            environment.check_finite,
         )
         execution = _Execution(flow, store, environment, self._memories)
         for name, value in flow.inputs.items():
@@ -104,28 +106,30 @@ class Plan:
         results = {name: execution.slots[value] for name, value in flow.results.items()}
         return {name: result for name, result in results.items() if result is not None}
 
-    def _compiled(self, values: Sequence[Any]) -> tuple[Flow, list[_Step]]:
+    def _compiled(self, values: Sequence[Any], check_finite: bool) -> tuple[Flow, list[_Step]]:
         """The steps for inputs of about these sizes, once their shapes passed the shape rules."""
         shapes = tuple([(getattr(v, "shape", None), getattr(v, "dtype", None)) for v in values])
-        compiled = self._by_shapes.get(shapes)
+        compiled = self._by_shapes.get((shapes, check_finite))
         if compiled is None:
             types = [TensorType(*pair) for pair in shapes]
             exact = self._flow.infer(dict(zip(self.inputs, types)))
             ranks = tuple(TensorType(t.shape and (None,) * len(t.shape), t.dtype) for t in types)
             flow = self._flow.typed(exact)
             choose_engine(flow)
-            key = ranks, flow.suits_blas, flow.suits_tapes, *flow.sizes
-            compiled = self._by_sizes.get(key) or self._by_sizes.keep(key, self._compile(flow))
-            self._by_shapes.keep(shapes, compiled, len(shapes) + 8)
+            key = ranks, check_finite, flow.suits_blas, flow.suits_tapes, *flow.sizes
+            compiled = self._by_sizes.get(key) or self._by_sizes.keep(
+                key, self._compile(flow, check_finite)
+            )
+            self._by_shapes.keep((shapes, check_finite), compiled, len(shapes) + 8)
         return compiled
 
-    def _compile(self, flow: Flow) -> tuple[Flow, list[_Step]]:
+    def _compile(self, flow: Flow, check_finite: bool) -> tuple[Flow, list[_Step]]:
         """Rounded sizes may guide the passes; they may rely only on ranks."""
-        if self._rewrite:
+        if self._rewrite and not check_finite:
             for rewrite in REWRITES:
                 rewrite(flow)
                 flow.prune()
-        if self._plan_memory:
+        if self._plan_memory and not check_finite:
             memory.accumulate_early(flow)
             memory.update_early(flow)
         needed = flow.roots() | flow.readers().keys()
@@ -140,6 +144,7 @@ class Plan:
             else:
                 kernel = (operator := bind(node.op, wanted)).run
                 operator.prepare(*[flow.types[value] for value in node.reads])
+                kernel = checking(kernel, node) if check_finite else kernel
             writes = tuple([value if value in needed else -1 for value in node.writes])
             is_special = bool(node.definition.takes_context or node.definition.updates)
             is_special |= not flow.stores.keys().isdisjoint(node.writes)

@@ -221,18 +221,28 @@ class Workspace:
         return self._storage.usage.purposes()
 
     def run(
-        self, net: Net, feeds: Mapping[str, Any] | None = None, fetch: Any = ()
+        self,
+        net: Net,
+        feeds: Mapping[str, Any] | None = None,
+        fetch: Any = (),
+        *,
+        check_finite: bool = False,
     ) -> dict[str, Array]:
         """Do every update in `net`, and return the blobs of `fetch` by name.
 
         Only what those need is computed, so other inputs need not be fed. Later runs do not
         change the results. While gradients accumulate, a blob of the step itself is left out.
+
+        `check_finite` runs each operator by itself, and raises at the first that makes a NaN or an
+        infinity, with its source line and the ranges of its inputs. Then nothing is updated.
         """
         expect(net, Net, "run() takes a net, such as model.net")
         expect(feeds, Mapping | None, "feeds maps each input's name to its array")
         self._adopt_registry_of(net)
         try:
-            return self._run(net, {} if feeds is None else feeds, as_names(fetch))
+            return self._run(
+                net, {} if feeds is None else feeds, as_names(fetch), bool(check_finite)
+            )
         except ParamregError as error:
             self._storage.usage.group.withdraw(net.graph(), self.registry.blobs, error)
             raise
@@ -251,7 +261,9 @@ class Workspace:
                 )
             self._storage, self._is_loose = Storage(registry, self._storage.environment), False
 
-    def _run(self, net: Net, feeds: Mapping[str, Any], fetch: list[str]) -> dict[str, Array]:
+    def _run(
+        self, net: Net, feeds: Mapping[str, Any], fetch: list[str], check_finite: bool
+    ) -> dict[str, Array]:
         with self._turn():
             storage, registry = self._storage, self.registry
             storage.store.require_whole()
@@ -261,10 +273,11 @@ class Workspace:
                 if name not in cells:
                     storage.cell(registry.blobs[name])
             entropy = (storage.random_seed, storage.usage.group.rank, storage.store.random_runs)
-            environment = replace(storage.environment, entropy=entropy)
+            environment = replace(storage.environment, entropy=entropy, check_finite=check_finite)
             results = {}
             if call.updates:
-                results = call.plan.run(storage.store, fed, environment)
+                run = call.run_on_copies if check_finite else call.plan.run
+                results = run(storage.store, fed, environment)
                 for parameter in call.bypassed:
                     storage.refresh_master(parameter)
                 for name, value in results.items() if call.keeps_all else ():
