@@ -178,12 +178,14 @@ def random_block(rng, depth):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs_match_caffe2_and_finite_differences(caffe2, seed):
-    with NetBuilder(initial_scope="abc", _use_control_ops=True) as built:
+    with NetBuilder(_use_control_ops=True) as built:
+        for name in "abc":
+            ops.Copy(name.upper(), name)
         random_block(random.Random(seed), 2)
         random_block(random.Random(-seed - 1), 2)
         ops.Sum([ops.Mul(["a", "b"]), "c"], "loss")
     [net] = built.get()
-    start = {"a": 0.3, "b": -0.8, "c": 1.1}
+    start = {"A": 0.3, "B": -0.8, "C": 1.1}
 
     def loss(**moved):
         workspace.ResetWorkspace()
@@ -199,10 +201,8 @@ def test_random_programs_match_caffe2_and_finite_differences(caffe2, seed):
     grads = net.AddGradientOperators({"loss": head})
     loss()
     for name, slope in slopes.items():
-        if name in grads and name in core.get_undefined_blobs(core.get_ssa(net)[0]):
-            assert workspace.FetchBlob(grads[name]).item() == pytest.approx(slope, abs=1e-6)
-        else:
-            assert slope == 0
+        claimed = workspace.FetchBlob(grads[name]).item() if name in grads else 0
+        assert claimed == pytest.approx(slope, abs=1e-6)
 
 
 def test_the_gradient_of_a_branch_sees_its_own_random_numbers(capsys):
