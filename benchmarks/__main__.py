@@ -31,7 +31,7 @@ GRAPHS = ["build", "backward", "clone"]
 CHECKPOINTS = ["save_checkpoint", "save_npz", "load_checkpoint", "load_npz", "resume"]
 TRAINING = ["train_siamese", "train_rnn", "train_sparse"]
 INFERENCE = ["resnet50", "albert"]
-GPT2 = {"decode": "transformers", "train_lora": "peft"}
+GPT2 = {"decode": "transformers", "decode_batch": "transformers", "train_lora": "peft"}
 MEMORY = ["memory_training", "memory_inference"]
 # Per workload: each peer's name, its command, and the suffix of the workload's name there.
 WORKLOADS = {

@@ -54,22 +54,22 @@ def text(ids, past=0):
     return {"ids": ids, "places": places[None, past:], "later": later}
 
 
-def generator():
+def generator(batch=1, length=PROMPT):
     """A function that greedily adds tokens to a prompt, and the bytes that each of them reads."""
     model, logits = distilgpt2(cached=True)
     ws = pr.Workspace(model)
     ws.run(model.param_init_net)
     kinds = [(level, kind) for level in range(DEPTH) for kind in ("keys", "values")]
     cache = {f"block{level}/past_{kind}": f"block{level}/{kind}" for level, kind in kinds}
-    prompt = RNG.randint(WORDS, size=(1, PROMPT))
+    prompt = RNG.randint(WORDS, size=(batch, length))
 
     def generate(count):
-        past = dict.fromkeys(cache, np.zeros((1, HEADS, 0, WIDTH // HEADS), "f"))
+        past = dict.fromkeys(cache, np.zeros((batch, HEADS, 0, WIDTH // HEADS), "f"))
         feeds = text(prompt)
         for made in range(count):
             found = ws.run(model.net, feeds | past, [logits, *cache.values()])
             past = {name: found[blob] for name, blob in cache.items()}
-            feeds = text(found[logits].argmax(2), PROMPT + made)
+            feeds = text(found[logits].argmax(2), length + made)
 
     return generate, sum(ws[p.name].nbytes for p in model.params() if p.name != "places_w")
 
@@ -77,6 +77,11 @@ def generator():
 def decode():
     generate, _ = generator()
     return fastest(lambda: generate(NEW_TOKENS))
+
+
+def decode_batch():
+    generate, _ = generator(4, 4)
+    return fastest(lambda: generate(8))
 
 
 def first_token():

@@ -101,11 +101,14 @@ def _distilgpt2():
 
 
 @torch.inference_mode()
-def decode():
-    model, count = _distilgpt2(), measure.NEW_TOKENS
-    prompt = torch.randint(measure.WORDS, (1, measure.PROMPT))
+def decode(batch=1, length=measure.PROMPT, count=measure.NEW_TOKENS):
+    model, prompt = _distilgpt2(), torch.randint(1, measure.WORDS, (batch, length))
     settings = {"max_new_tokens": count, "min_new_tokens": count, "pad_token_id": 0}
     return fastest(lambda: model.generate(prompt, do_sample=False, **settings))
+
+
+def decode_batch():
+    return decode(4, 4, 8)
 
 
 def train_lora():

@@ -13,6 +13,7 @@ import numpy as np
 
 from paramreg.arrays import FLOAT32, INT32, INT64
 from paramreg.graph import Array
+from paramreg.graph.caches import BoundedCache
 from paramreg.kernels import products, rows, tiles
 from paramreg.kernels.layouts import lay_out
 from paramreg.kernels.programs import Call, Program
@@ -20,6 +21,8 @@ from paramreg.kernels.programs import Call, Program
 #: Threads share a kernel in parts of at least this many elements.
 _PART_SIZE, _MOST_PARTS = 1 << 12, 16
 _LINE = 64
+#: The call for each layout of a product, up to this many bytes in all.
+_products = BoundedCache[Call](1 << 25)
 
 
 class _Unrecordable(Exception):
@@ -70,7 +73,6 @@ class Tape:
         self._calls: list[tuple[Call, list[tuple[int, int]]]] = []
         self._given = inputs
         self._constants: dict[int, Array] = {}
-        self._products: dict[object, Call] = {}
         self.inputs = [self._stand_in(x) for x in inputs]
 
     def _stand_in(self, x: Any) -> Array:
@@ -123,9 +125,10 @@ class Tape:
         y = self.new((len(a), b.shape[1]))
         bias = None if bias is None else _matrix(bias.reshape(1, -1))
         key = a.shape, a.strides, b.shape, b.strides
-        if key not in self._products:
-            self._products[key] = products.call(lay_out(a, b, y, 0, 1, False))
-        call, operands = self._products[key], (a, b, y, None, bias)
+        if (call := _products.get(key)) is None:
+            call = products.call(lay_out(a, b, y, 0, 1, False))
+            _products.keep(key, call, call.details.nbytes)
+        operands = a, b, y, None, bias
         self._calls.append((call, [(-1, 0) if x is None else self._place(x) for x in operands]))
         return y
 

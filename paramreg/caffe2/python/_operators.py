@@ -11,11 +11,11 @@ from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python._blobs import BlobReference, scoped_names
 from paramreg.caffe2.python.scope import CurrentDeviceScope
 from paramreg.graph import Op, RawArgument
+from paramreg.graph.caches import BoundedCache
 from paramreg.proto import convert
 
 _FIELDS = ("name", "control_input", "arg", "engine", "debug_info")
 _PLAIN = frozenset({bool, int, float, str, type(None)})
-_REMEMBERED = 1 << 12
 
 
 class Settings(NamedTuple):
@@ -27,7 +27,7 @@ class Settings(NamedTuple):
 
 
 _NONE = Settings({}, None, b"")
-_known: dict[bytes, Settings] = {}
+_known = BoundedCache[Settings](1 << 12)
 
 
 def settings_of(kwargs: dict[str, Any]) -> Settings:
@@ -45,9 +45,7 @@ def settings_of(kwargs: dict[str, Any]) -> Settings:
     if settings is None:
         settings = _read_settings(kwargs, device)
         if "control_input" not in kwargs and all(map(_is_plain, kwargs.values())):
-            if len(_known) >= _REMEMBERED:
-                _known.clear()
-            _known[key] = settings
+            _known.keep(key, settings)
     return settings
 
 

@@ -36,9 +36,6 @@ from paramreg.ops.shapes import (
     same_shape,
 )
 
-#: Rows need no shift by their maximum if no logit is above the first of these and no row's
-#: exponentials sum to less than the second: nothing overflows, and nothing that counts underflows.
-_GREATEST_LOGIT, _LEAST_TOTAL = 60.0, 1e-10
 #: How far from 1 soft labels may sum, which allows for rounding to half precision.
 _LABEL_TOLERANCE = 1e-2
 
@@ -47,12 +44,6 @@ def softmax(logits: Array) -> Any:
     """The softmax of each row of a matrix."""
     if not logits.size:
         return logits.copy()
-    if np.maximum.reduce(logits, None) < _GREATEST_LOGIT:
-        powers = np.exp(logits)
-        totals = np.einsum("ij->i", powers)
-        if np.minimum.reduce(totals) > _LEAST_TOTAL:
-            powers /= totals[:, None]
-            return powers
     powers = logits - logits.max(1, keepdims=True)
     np.exp(powers, out=powers)
     powers /= sum_over((1,), powers)
