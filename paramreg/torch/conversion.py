@@ -136,8 +136,8 @@ def _register(module: nn.Module, path: str, x: Tensor, parameter: Parameter, fro
         if not hasattr(module, scope):
             module.add_module(scope, nn.Module())
         module = module.get_submodule(scope)
-    if parameter.trainable:
-        module.register_parameter(name, nn.Parameter(x, requires_grad=not frozen))
+    if parameter.trainable or parameter.reparameterization:  # The weight under a LoRA is frozen.
+        module.register_parameter(name, nn.Parameter(x, parameter.trainable and not frozen))
     else:
         module.register_buffer(name, x)
 
