@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DESCRIPTORS := paramreg/proto/descriptors.binpb
+STUB := paramreg/model/operators.pyi
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos $(sort $(wildcard protos/*.proto protos/*/*/*.proto))
 
 .PHONY: demo torch test lint peers protos docs ties bench clean
@@ -19,6 +20,8 @@ test: $(VENV)/has-test
 lint: $(VENV)/has-test $(VENV)/has-test-torch $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python tools/operator_stub.py $(VENV)/operators.pyi
+	@cmp $(VENV)/operators.pyi $(STUB) || { echo "Run 'make docs'."; exit 1; }
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(PROTOC) --descriptor_set_out=$(VENV)/descriptors.binpb
@@ -32,6 +35,7 @@ protos: $(VENV)/has-lint
 
 docs: $(VENV)/has-test
 	$(BIN)/python docs/generate_operators.py docs/operators.md
+	$(BIN)/python tools/operator_stub.py $(STUB)
 
 # Builds every model class of transformers, which takes about ten minutes.
 ties: $(VENV)/has-test-torch

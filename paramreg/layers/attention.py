@@ -67,7 +67,9 @@ def multi_head_attention(
                 )
             shape = (None, num_heads, None, width // num_heads)
             past = model.input(f"past_{part}s", shape, layer.dtype)
-            both: BlobReference = net.Concat([past, new], f"{part}s", axis=2, paramreg_cache=True)
+            both: BlobReference = net.add(
+                "Concat", [past, new], f"{part}s", axis=2, paramreg_cache=True
+            )
             return both
 
         with NameScope(layer.name, reset=True):

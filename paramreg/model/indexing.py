@@ -85,7 +85,7 @@ def _window(net: "Net", x: Any, axis: int, start: int | None, stop: int | None) 
     elif size is not None and first < -size - 1:
         first = 0
     starts, ends = (*(0,) * axis, first), (*(-1,) * axis, -1 if stop is None else last)
-    return net.Slice(x, starts=starts, ends=ends, paramreg_clamps=True if size is None else None)
+    return net.add("Slice", x, starts=starts, ends=ends, paramreg_clamps=size is None or None)
 
 
 def _stepped(net: "Net", x: Any, axis: int, item: slice) -> Any:

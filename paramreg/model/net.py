@@ -1,6 +1,5 @@
 """Nets, as users build them."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from paramreg.arrays import FLOAT32, as_dtype, as_shape, convert
-from paramreg.errors import ParamregError, ShapeError, call_site, did_you_mean, warn
+from paramreg.errors import ParamregError, ShapeError, call_site, warn
 from paramreg.graph import UNKNOWN, DType, Graph, Op, TensorType, Versions
 from paramreg.graph.collector import collector_paused
 from paramreg.graph.versions import read_from_outside
 from paramreg.model import branches, manifest
 from paramreg.model.blob import BlobReference, as_names, full_name, name_in
 from paramreg.model.builder import NetBuilder
-from paramreg.ops import OPERATORS, Operator, lookup
+from paramreg.model.operators import Operators
+from paramreg.ops import Operator, lookup
 from paramreg.ops.base import check_argument_names
 from paramreg.ops.control.captures import with_captures
 from paramreg.ops.fills.given import given_ops
@@ -26,7 +26,7 @@ from paramreg.proto.convert import graph_from_proto, graph_to_proto
 Blobs = str | Iterable[str]
 
 
-class Net:
+class Net(Operators):
     """A list of operators. CamelCase attributes add one: `net.FC([x, w, b], "y")`.
 
     Shapes and dtypes are checked as operators are added. A model's net knows all its blobs; a
@@ -91,17 +91,9 @@ class Net:
     def __str__(self) -> str:
         return "\n".join([repr(self), *(f"  {op}" for op in self.ops)])
 
-    def __getattr__(self, kind: str) -> Callable[..., Any]:
-        if not kind[0].isupper():
-            hint = "" if kind[0] == "_" else did_you_mean(kind, [*OPERATORS, *dir(self)])
-            raise AttributeError(f"A net has no attribute {kind!r}.{hint}")
-        lookup(kind)
-        method = vars(self)[kind] = functools.partial(self.add, kind)
-        return method
-
     def add(
         self,
-        kind: str,
+        kind: str | type[Operator],
         inputs: Blobs = (),
         outputs: Blobs | int | None = None,
         /,
@@ -111,8 +103,10 @@ class Net:
         """Add the operator `kind`. Returns one reference, or a tuple for several outputs.
 
         `outputs` holds names, or their number. Outputs that are only bookkeeping, such as the
-        second one of Concat, are returned only if they are asked for.
+        second one of Concat, are returned only if they are asked for. An operator of your own
+        may be given as its class, which a type checker knows.
         """
+        kind = kind if isinstance(kind, str) else kind.__name__
         if surplus:
             raise ParamregError(
                 f"{kind} takes its inputs in one list, then its outputs, then keywords: "

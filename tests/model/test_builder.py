@@ -1,5 +1,6 @@
 import copy
 import pickle
+import pydoc
 
 import numpy as np
 import pytest
@@ -290,3 +291,17 @@ def test_an_argument_of_the_wrong_kind_is_our_error(mistake):
     model = siamese()
     with pytest.raises(pr.ParamregError):
         mistake(model, pr.Workspace(model))
+
+
+def test_operators_describe_themselves():
+    net = pr.Net()
+    assert {"FC", "Relu", "constant"} <= set(dir(net))
+    page = pydoc.plain(pydoc.render_doc(net.FC))
+    assert "FC(inputs=(), outputs=None, *, axis=1, axis_w=1" in " ".join(page.split())
+    assert pr.ops.lookup("FC").summary()[:20] in page and "Inputs: X, W, b. Outputs: Y." in page
+
+
+def test_an_operator_may_be_added_by_its_class():
+    net = pr.Net()
+    y = net.add(pr.ops.lookup("Scale"), "x", scale=3)
+    assert pr.Workspace().run(net, {"x": np.ones(1, "f")}, y)[y] == 3
