@@ -21,6 +21,7 @@ NATIVE = [sys.executable, "-m", "benchmarks.with_native"]
 PORTED = [sys.executable, "-m", "paramreg.caffe2", "-m", "benchmarks.with_caffe2"]
 LANGUAGE = [sys.executable, "-m", "benchmarks.language"]
 MODULE = [sys.executable, "-m", "benchmarks.with_module"]
+SHARING = [sys.executable, "-m", "benchmarks.shared_modules"]
 FILES = [sys.executable, "-m", "benchmarks.checkpoints"]
 CAFFE2 = [PEERS / "caffe2/bin/python", "-m", "benchmarks.with_caffe2"]
 TORCH = [PEERS / "torch/bin/python", "-m", "benchmarks.with_torch"]
@@ -61,7 +62,7 @@ FLOORS = {
     "faster_rcnn": {"Caffe2": 1},
     "mask_rcnn": {"Caffe2": 1},
 }
-LEAST_AS_MODULE = 0.95
+LEAST_AS_MODULE, MOST_SHARED_STEP, MOST_SHARE_SECONDS = 0.95, 1.02, 0.2
 MOST_WITH_EXTRA, MOST_AT_TEN_TIMES, MOST_IMPORT_SECONDS, MOST_COLD_SECONDS = 1.1, 12, 0.3, 2
 MOST_READS_PER_CHECK, MOST_MIB_OF_COMMAND, MOST_INSPECT_SECONDS = 2, 200, 0.5
 IMPORT = (
@@ -200,6 +201,25 @@ class Bench:
         cell = f"torch.load(mmap=True) {shown(name, peer)}: {ratio(peer / ours)}"
         return [name, shown(name, ours), "", "", cell]
 
+    def shared_step(self, name):
+        ((ours, plain),) = self.best([*SHARING, name], pick=statistics.median)
+        self.expect(ours / plain <= MOST_SHARED_STEP, f"a shared step takes {ratio(ours / plain)}")
+        cell = f"plain module {shown(name, plain)}: {ratio(plain / ours)}"
+        return ["step of a shared module", shown(name, ours), "", "", cell]
+
+    def share(self, name):
+        ((adopting, tying),) = self.best([*SHARING, name])
+        self.expect(max(adopting, tying) <= MOST_SHARE_SECONDS, f"share takes {shown(name, tying)}")
+        cell = f"{shown(name, adopting)} with one tie, {shown(name, tying)} with all tied"
+        return ["share, 10,000 parameters", cell, "", "", ""]
+
+    def load_meta(self, name):
+        ours, peer = self.best([*SHARING, name], [*SHARING, "from_pretrained"])
+        self.expect(ours[0] <= peer[0] and ours[1] <= peer[1], f"{name} is behind from_pretrained")
+        own, theirs = (f"{shown(name, seconds)}, {peak:.0f} MiB" for seconds, peak in (ours, peer))
+        cell = f"from_pretrained {theirs}: {ratio(peer[0] / ours[0])}"
+        return ["distilgpt2 into a `meta` module", own, "", "", cell]
+
     def imported(self, name):
         compileall.compile_dir(ROOT / "paramreg", quiet=1)  # As installing does.
         command = [sys.executable, "-c", IMPORT]
@@ -224,6 +244,7 @@ def rows():
     found["decode"] += [(Bench.bandwidth, "bandwidth"), (Bench.first_token, "first_token")]
     found["compiling"] = [(Bench.compiling, TRAINING + INFERENCE)]
     found["module"] = [(Bench.as_module, n) for n in ("train_siamese", "train_rnn", "resnet50")]
+    found["sharing"] = [(getattr(Bench, n), n) for n in ("shared_step", "share", "load_meta")]
     found["scaling"] = [(Bench.scaled, name) for name in GRAPHS]
     found["scaling_files"] = [(Bench.scaled, name) for name in CHECKPOINTS]
     found["hub_folder"] = [(Bench.hub_folder, "hub_folder")]

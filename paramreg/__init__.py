@@ -12,9 +12,19 @@ from paramreg.errors import (
     UnusedSharingWarning,
 )
 from paramreg.registry import NameScope, ParameterSharing, ParameterTags, ParameterType, Registry
+from paramreg.registry.values import ADAPTERS as _ADAPTERS
 
 if "MPI_LOCALRANKID" in os.environ:  # A rank that fails must end its job, even before MPI starts.
     from paramreg import mpi  # noqa: F401
+
+
+def _module_values(module: Any) -> Any:
+    from paramreg.torch.values import ModuleValues
+
+    return ModuleValues(module)
+
+
+_ADAPTERS["torch"] = _module_values
 
 if TYPE_CHECKING:
     from paramreg import derive, distributed, init, layers, optim, visit

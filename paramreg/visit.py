@@ -13,6 +13,7 @@ import numpy as np
 
 from paramreg.arrays import Array, Shape, is_float
 from paramreg.checkpoints.mappings import OpenCheckpoint, as_checkpoint
+from paramreg.checkpoints.naming import STEP_COUNT, in_torch
 from paramreg.checkpoints.reader import Checkpoint
 from paramreg.errors import ParamregError, ShapeError, SharingError, did_you_mean, itemized
 from paramreg.registry import Parameter, ParameterTags, Role, derived
@@ -113,6 +114,21 @@ class _Side:
                 if view and is_whole:
                     self.arrangements[own] = view.to_data()
 
+    def meet(self, module: "_Side") -> None:
+        """Beside a torch module, a name that it lacks is spelled as PyTorch does."""
+        known = {name for names in module.names.values() for name in names}
+        self.names = {
+            key: [
+                name if name in known or in_torch(name) not in known else in_torch(name)
+                for name in names
+            ]
+            for key, names in self.names.items()
+            if not key.endswith(STEP_COUNT)
+        }
+        self.arrangements = {
+            n if n in known else in_torch(n): x for n, x in self.arrangements.items()
+        }
+
     def shape(self, key: str) -> Shape | None:
         return self.parameters[key].local().type_as(key).shape
 
@@ -142,6 +158,10 @@ def _opened(views: Sequence[View]) -> list[_Side]:
             values = as_values(holder)
             snapshots[id(holder)] = values.snapshot() if values else _of_file(holder)
         sides.append(_Side(snapshots[id(holder)], prefix))
+    modules = [side for side in sides if side.snapshot.read_native and not side.snapshot.is_part]
+    if modules and len(modules) < len(sides):
+        for side in sides:
+            side.meet(modules[0])
     return sides
 
 
@@ -190,7 +210,11 @@ def _prepared(target: View, *sources: View) -> tuple[Values, list[_Side], list[l
 def _matched(sides: Sequence[_Side]) -> list[list[str]]:
     """Per parameter, its key in each view."""
     partners = [_partners(sides[0], side, number) for number, side in enumerate(sides[1:], 2)]
-    return [[key, *(found[key] for found in partners)] for key in sides[0].names]
+    return [
+        [key, *(found[key] for found in partners)]
+        for key in sides[0].names
+        if all(key in found for found in partners)
+    ]
 
 
 def _partners(first: _Side, other: _Side, number: int) -> dict[str, str]:
@@ -198,6 +222,8 @@ def _partners(first: _Side, other: _Side, number: int) -> dict[str, str]:
     ours, theirs = first.names, other.names
     forward, problems, ties = _reach(ours, theirs, "view 1", f"view {number}")
     _, more_problems, more_ties = _reach(theirs, ours, f"view {number}", "view 1")
+    problems = [] if other.snapshot.is_part and forward else problems
+    more_problems = [] if first.snapshot.is_part and forward else more_problems
     if first.arrangements != other.arrangements:
         ties += [
             f"{name!r} is not the same view of its parameter in both."

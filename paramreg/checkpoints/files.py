@@ -42,6 +42,16 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EA
 class Mapped(mmap.mmap):
     """A whole file, mapped read-only: its pages can be dropped at any time."""
 
+    path: str
+    status: os.stat_result
+
+    def again(self) -> mmap.mmap | None:
+        """The same file mapped copy-on-write, unless another has taken its place."""
+        with suppress(OSError), open(self.path, "rb") as file:
+            if os.path.samestat(os.fstat(file.fileno()), self.status):
+                return mmap.mmap(file.fileno(), len(self), access=mmap.ACCESS_COPY)
+        return None
+
 
 class FileError(FormatError, OSError):
     """The system could not read or write a file."""
@@ -125,7 +135,9 @@ def mapped(path: PathLike) -> mmap.mmap:
         for pattern, kind in _OTHER_KINDS.items() if not is_safetensors(start) else ():
             if re.match(pattern, start):
                 raise FormatError(f"This is {kind}")
-        return Mapped(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = Mapped(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data.path, data.status = os.path.abspath(path), os.fstat(file.fileno())
+        return data
 
 
 @contextmanager

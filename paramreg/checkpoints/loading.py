@@ -9,7 +9,7 @@ from paramreg.arrays import FLOAT32, Array, DType, TensorType, is_float, read_on
 from paramreg.checkpoints import sharded
 from paramreg.checkpoints.files import PathLike
 from paramreg.checkpoints.mappings import as_checkpoint
-from paramreg.checkpoints.naming import Rename, chosen, in_torch, renamer, spellings
+from paramreg.checkpoints.naming import STEP_COUNT, Rename, chosen, in_torch, renamer, spellings
 from paramreg.checkpoints.reader import Checkpoint
 from paramreg.checkpoints.stored import Stored
 from paramreg.errors import (
@@ -99,8 +99,8 @@ def load_checkpoint(
     wanted = chosen(params, holder, lambda name: registry[name].name)
     spelled = spellings(list(registry.blobs.values()), names)
     offers, unused = _match(file, registry, spelled, rename, wanted)
-    if names == "torch":  # PyTorch counts a batch norm's steps, and uses that for nothing else.
-        unused = [name for name in unused if not name.endswith("num_batches_tracked")]
+    if names == "torch":
+        unused = [name for name in unused if not name.endswith(STEP_COUNT)]
     values: dict[str, Array] = {}
     heirs: dict[str, list[str]] = {}
     for name, found in offers.items():
@@ -115,6 +115,7 @@ def load_checkpoint(
     restarted = {name for group in groups if values.keys().isdisjoint(group) for name in group}
     expected = [n for n in registry if not registry[n].is_opaque and (not wanted or n in wanted)]
     missing = [name for name in expected if name not in values and name not in restarted]
+    missing = [name for name in missing if not name.endswith(STEP_COUNT)]
 
     _refuse_misfits(file, registry, values, "does not fit the model")
     if strict and (missing or (unused and not wanted)):

@@ -9,6 +9,8 @@ from paramreg.registry import Parameter, Role
 from paramreg.registry.values import as_name
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
+#: PyTorch counts a batch norm's steps under this name. Other models have no such thing.
+STEP_COUNT = ".num_batches_tracked"
 _IN_TORCH = {
     **dict.fromkeys(("w", "s", "slope"), "weight"),
     "b": "bias",

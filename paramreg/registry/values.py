@@ -95,6 +95,8 @@ class Snapshot:
     group: ProcessGroup = field(default_factory=ProcessGroup)
     #: Where the values are no arrays: the holder's own tensor, on its device.
     read_native: Callable[[str], Any] | None = None
+    #: Whether it holds only some of its model's parameters, as a module for some outputs does.
+    is_part: bool = False
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """`to_module`: a model and its values as a PyTorch module."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,17 +11,19 @@ from paramreg.arrays import FLOAT32
 from paramreg.errors import ParamregError
 from paramreg.formats.translation import require_translators
 from paramreg.graph import Array, Graph, Op, TensorType, Versions
-from paramreg.init import External
 from paramreg.model import ModelHelper
 from paramreg.model.gradients import known_blobs
 from paramreg.model.net import Blobs
 from paramreg.ops import lookup
 from paramreg.ops.control.subnets import with_nested
 from paramreg.passes.partial import for_testing, hold_still
-from paramreg.registry import Parameter, ParameterType
+from paramreg.registry import Parameter, ParameterType, Request
+from paramreg.registry.parameter import OUTSIDE
 from paramreg.runtime import Workspace
 from paramreg.torch.net_module import NetModule, empty_module
+from paramreg.torch.sharing import share
 from paramreg.torch.source import TRANSLATORS, Names, Script, Value, definition, variables_in
+from paramreg.torch.values import as_tensor
 
 
 def to_module(model: ModelHelper, ws: Workspace, *, outputs: Blobs) -> nn.Module:
@@ -49,14 +52,16 @@ def to_module(model: ModelHelper, ws: Workspace, *, outputs: Blobs) -> nn.Module
             raise ParamregError(f"{name!r} is sharded, and a module needs all of its rows.")
         _register(module, paths[name], _tensor(repr(name), ws[name]), parameter, name in frozen)
     module._paramreg_names = {path: name for name, path in paths.items()}
-    # An initializer may hold a function or a mapped file, and neither pickles.
-    module._paramreg_source = {
-        name: parameter._replace(
-            initializer=External(), original=None, aliases=tuple(parameter.aliases)
-        )
-        for name, parameter in parameters.items()
-    }
+    module._paramreg_source = {name: _portable(parameter) for name, parameter in parameters.items()}
+    share(module)
     return module
+
+
+def _portable(parameter: Parameter) -> Parameter:
+    """A declaration without its initializers, which may hold a function or a mapped file."""
+    requests = [Request(*one[:6], event=one.event) for one in parameter.requests]
+    changes: Any = {"aliases": tuple(parameter.aliases), "requests": tuple(requests)}
+    return parameter._replace(initializer=OUTSIDE, original=None, master=None, **changes)
 
 
 def _training_ops(ops: Sequence[Op], outputs: Sequence[str], frozen: set[str]) -> list[Op]:
@@ -143,12 +148,10 @@ def _register(module: nn.Module, path: str, x: Tensor, parameter: Parameter, fro
 
 
 def _tensor(label: str, array: Array) -> Tensor:
-    """A copy of an array. It goes as bytes, since PyTorch reads no bfloat16 from numpy."""
+    """A copy of an array."""
     dtype = getattr(torch, array.dtype.name, None) if isinstance(array, np.ndarray) else None
     if not isinstance(dtype, torch.dtype):
         raise ParamregError(
             f"PyTorch has no tensors like {label}, which is {TensorType.of(array)}."
         )
-    tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
-    tensor.view(-1).view(torch.uint8).numpy().view(array.dtype).reshape(array.shape)[...] = array
-    return tensor
+    return as_tensor(np.array(array, order="C"))

@@ -1,0 +1,107 @@
+"""What a tie must know of torch's own functions, and of accelerate, peft and transformers.
+
+None of them announces its purpose, and a write looks the same whether it is meant to last or not.
+So the calling frames decide. No library is imported here, and none is patched.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from paramreg.errors import SharingError
+
+#: These swap a tensor under each of its names, and later swap the old ones back.
+_SWAPPING = ("torch.nn.utils._named_member_accessor", "torch.distributed.fsdp")
+
+
+class Weak:
+    """A weak reference that is copied and pickled along with its module."""
+
+    def __init__(self, module: nn.Module | None) -> None:
+        self._reference = weakref.ref(module) if module is not None else lambda: None
+
+    def __call__(self) -> Any:
+        return self._reference()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weak, (self(),)
+
+
+def _frames(frame: FrameType | None, most: int) -> Iterator[FrameType]:
+    while frame is not None and most:
+        yield frame
+        frame, most = frame.f_back, most - 1
+
+
+def is_passing_swap(caller: FrameType, tensor: Any) -> bool:
+    """Whether a write is for one name and for a while: by functional_call, FSDP or offloading."""
+    modules = [(f.f_globals.get("__name__", ""), f.f_code.co_name) for f in _frames(caller, 2)]
+    if modules[0][0].startswith(_SWAPPING):
+        return True
+    if modules[0][1] != "set_module_tensor_to_device":
+        return False
+    is_hook = modules[-1][0] == "accelerate.hooks" and modules[-1][1] != "detach_hook"
+    return is_hook or (modules[-1][0].startswith("accelerate.") and tensor.is_meta)
+
+
+def is_insertion(caller: FrameType) -> bool:
+    """Whether a container is shifting its modules to make room for one."""
+    return caller.f_code in (nn.ModuleList.insert.__code__, nn.Sequential.insert.__code__)
+
+
+def wrapped(wrapper: nn.Module, place: Any, inside: Iterable[Any]) -> None:
+    """Check a module that takes the place of a tied one, and holds it. `inside` are its places."""
+    configs = (frame.f_locals.get("peft_config") for frame in _frames(sys._getframe(), 12))
+    if any(getattr(config, "ensure_weight_tying", False) for config in configs):
+        return  # peft wraps every side, and ties what it adds.
+    advice = " With peft, pass ensure_weight_tying=True."
+    has_copy = any(p.tie is not place.tie and p.tie.token == place.tie.token for p in inside)
+    if has_copy and (error := place.refusal("a copy of it, as modules_to_save makes,")):
+        raise SharingError(f"{error}{advice}")
+    if hasattr(wrapper, "base_layer") and hasattr(wrapper, "merge") and place.key == "weight":
+        vars(wrapper)["merge"] = _Merge(Weak(wrapper), place)
+
+
+class _Merge:
+    """The `merge` of a peft layer, which adds to a weight in place."""
+
+    def __init__(self, layer: Weak, place: Any) -> None:
+        self.layer, self.place = layer, place
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        others = [place.name for place in self.place.tie.living() if place is not self.place]
+        if others and self.place in self.place.tie.places:
+            raise SharingError(
+                f"Merging the adapter of {self.place.name!r} would also change {others[0]!r}, "
+                "which is tied to it. Untie it first, with paramreg.torch.untie."
+            )
+        return type(self.layer()).merge(self.layer(), *args, **kwargs)
+
+
+def ties_of_class(module: nn.Module) -> dict[str, str]:
+    """What a transformers model ties when it is loaded: each alias with its source."""
+    find = getattr(module, "get_expanded_tied_weights_keys", None)
+    return dict(find(all_submodels=True)) if find else {}
+
+
+class SavePretrained:
+    """The `save_pretrained` of a model, refused if `from_pretrained` would not tie it alike."""
+
+    def __init__(self, module: nn.Module, unknown: Any) -> None:
+        self.module, self.unknown = Weak(module), unknown
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if pair := self.unknown(module):
+            raise SharingError(
+                f"{pair[0]!r} is tied to {pair[1]!r}, but {type(module).__name__} does not know "
+                "that tie, so from_pretrained would not restore it. Save with "
+                "paramreg.save_checkpoint, and load into a model that is shared alike. For a "
+                "folder that transformers loads untied, call config.save_pretrained(folder), and "
+                "save_checkpoint to its model.safetensors with expand_aliases=True."
+            )
+        return type(module).save_pretrained(module, *args, **kwargs)
