@@ -42,7 +42,7 @@ def read(path: PathLike, archive: zipfile.ZipFile) -> tuple[dict[str, Stored], T
             if member.filename == _OVERFLOW:
                 require_memory("Unpacking it", unpacked)
                 parts += archive.read(member).splitlines()
-            elif not member.is_dir() and not member.filename.startswith("__MACOSX/"):
+            elif not (member.filename.endswith("/") or member.filename.startswith("__MACOSX/")):
                 name = member.filename.removesuffix(".npy")
                 tensors[name] = _stored(path, archive, member, unpacked)
             if member.comment.startswith(_COMMENT_MARK):

@@ -56,7 +56,8 @@ def _initializers(model: Any) -> Iterator[tuple[str, Any, Any]]:
     counts: Counter[str] = Counter()
     for graph in _graphs(model.graph):
         for tensor in graph.initializer:
-            name = str(tensor.name)
+            if isinstance(name := tensor.name, bytes):
+                raise FormatError(f"The name {name[:40]!r} is not UTF-8 text.")
             counts[name] += 1
             yield name if counts[name] == 1 else f"{name}#{counts[name]}", graph, tensor
 
