@@ -12,6 +12,7 @@ from paramreg.checkpoints.mappings import as_checkpoint
 from paramreg.checkpoints.naming import STEP_COUNT, Rename, chosen, in_torch, renamer, spellings
 from paramreg.checkpoints.reader import Checkpoint
 from paramreg.checkpoints.stored import Stored
+from paramreg.collector import without_collector
 from paramreg.errors import (
     FormatError,
     ParamregError,
@@ -68,6 +69,7 @@ class _Offer(NamedTuple):
     model_view: View | None
 
 
+@without_collector
 def load_checkpoint(
     path: PathLike | Mapping[str, Any],
     ws: Any,

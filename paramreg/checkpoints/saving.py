@@ -10,12 +10,14 @@ from paramreg.checkpoints.files import PathLike, as_path
 from paramreg.checkpoints.mappings import ArrayValues
 from paramreg.checkpoints.naming import Rename, chosen, renamer, spellings
 from paramreg.checkpoints.stored import Stored, Table
+from paramreg.collector import without_collector
 from paramreg.errors import FormatError, ParamregError, expect, listing, warn
 from paramreg.registry import Parameter, Role
 from paramreg.registry.derived import View
 from paramreg.registry.values import PendingState, ProcessGroup, Snapshot, as_values, following
 
 
+@without_collector
 def save_checkpoint(
     path: PathLike,
     ws: Any,

@@ -7,9 +7,9 @@ from typing import Any
 
 from paramreg import init
 from paramreg.arrays import as_dtype, as_shape
+from paramreg.collector import collector_paused
 from paramreg.errors import ParamregError, SharingError, Site, call_site, expect, listing
 from paramreg.graph import Graph, Op, TensorType
-from paramreg.graph.collector import collector_paused
 from paramreg.graph.versions import read_from_outside
 from paramreg.init import Initializer
 from paramreg.model import changes, gradients

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from paramreg.arrays import FLOAT32, as_dtype, as_shape, convert
+from paramreg.collector import collector_paused
 from paramreg.errors import ParamregError, ShapeError, call_site, warn
 from paramreg.graph import UNKNOWN, DType, Graph, Op, TensorType, Versions
-from paramreg.graph.collector import collector_paused
 from paramreg.graph.versions import read_from_outside
 from paramreg.model import branches, manifest
 from paramreg.model.blob import BlobReference, as_names, full_name, name_in

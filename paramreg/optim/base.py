@@ -6,9 +6,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from paramreg.arrays import FLOAT16
+from paramreg.collector import collector_paused
 from paramreg.errors import ParamregError, call_site, did_you_mean, expect, listing, warn
 from paramreg.graph import GradientSlice, fresh_name
-from paramreg.graph.collector import collector_paused
 from paramreg.graph.streams import stream_key
 from paramreg.graph.versions import written_by
 from paramreg.init import External, Half

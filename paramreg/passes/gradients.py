@@ -5,9 +5,9 @@ from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from paramreg.arrays import FLOAT16, FLOAT32, is_float
+from paramreg.collector import collector_paused
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType, fresh_name
-from paramreg.graph.collector import collector_paused
 from paramreg.graph.versions import written_by
 from paramreg.ops import OPERATORS, Operator, bind
 from paramreg.ops.base import in_operator

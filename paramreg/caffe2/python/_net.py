@@ -27,9 +27,9 @@ from paramreg.caffe2.python._operators import (
     require_in_scope,
     settings_of,
 )
+from paramreg.collector import collector_paused
 from paramreg.errors import UnknownNameError, call_site, did_you_mean
 from paramreg.graph import Graph, Op, TensorType, Versions
-from paramreg.graph.collector import collector_paused
 from paramreg.graph.streams import stream_key
 from paramreg.graph.versions import read_from_outside
 from paramreg.ops import OPERATORS, lookup
