@@ -21,7 +21,7 @@ _FEW_DEPTHS = 128
 #: A stretch of A's rows stays in the cache while this many columns of B pass.
 _MOST_COLUMNS = 512
 #: A matrix of up to this many elements is taken to be in the cache.
-_CACHED = 1 << 16
+_CACHED = 1 << 18
 #: Work is cut into about this many parts, of at least this many multiplications.
 _PARTS_PER_THREAD, _LEAST_WORK = 4, 1 << 18
 #: B's next block is fetched during at most this many tiles.

@@ -75,7 +75,7 @@ def _multiplications(flow: Flow, node: Node) -> int:
 #: A node with more elements than this is a run by itself, which threads share.
 _LARGE = 1 << 16
 #: A run's inputs and outputs all exist at once, so it ends after this many elements.
-_MOST_PER_RUN = 1 << 21
+_MOST_PER_RUN = 1 << 23
 _LEAST_NODES = 3
 
 
