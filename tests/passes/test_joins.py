@@ -18,8 +18,8 @@ def kinds(monkeypatch):
     """The operators of the latest plan that was compiled."""
     found, compile_plan = [], plan.Plan._compile
 
-    def watched(self, flow):
-        flow, steps = compile_plan(self, flow)
+    def watched(self, *args):
+        flow, steps = compile_plan(self, *args)
         if self.inputs:  # Not an initializer's.
             found[:] = [part.op.type for node in flow.nodes for part in node.parts or [node]]
         return flow, steps
