@@ -45,6 +45,8 @@ def resolve_shape(old: Shape, wish: Any) -> Any:
     """`wish`, with each 0 taken from `old` and a -1 worked out."""
     valid = wish.count(-1) <= 1 and min(wish, default=0) >= -1
     require(valid, f"the shape {wish} may hold one -1 and no other negative number")
+    if -1 in wish and 0 not in wish and (total := count(old)) and not total % math.prod(wish):
+        return tuple([total // -math.prod(wish) if dim == -1 else dim for dim in wish])
     copied = {axis for axis, dim in enumerate(wish[: len(old)]) if dim == 0}
     if 0 in old and 0 in wish and -1 not in wish and all(old[axis] for axis in copied):
         return wish  # Only literal zeros can hold an empty tensor here.
