@@ -47,7 +47,10 @@ class Rule:
         segments, patterns = path[len(self.scope) :].split("/"), self.source.split("/")
         if is_parameter and segments[-1] != patterns[-1]:
             return False
-        return all(a == b or fnmatchcase(a, b) for a, b in zip(segments, patterns))
+        for segment, pattern in zip(segments, patterns):
+            if segment != pattern and not fnmatchcase(segment, pattern):
+                return False
+        return True
 
 
 class Step(NamedTuple):
@@ -207,8 +210,10 @@ def follow(name: str, sets: Sequence[RuleSet], *, mark: bool = True) -> tuple[St
     while step := next_step(name, sets, mark):
         steps.append(step)
         name = step.result
-        repeats = Counter(s.rule for s in steps) if len(steps) % _MOST_REPEATS == 0 else {}
-        if name in visited or max(repeats.values(), default=0) >= _MOST_REPEATS:
+        is_long = len(steps) % _MOST_REPEATS == 0
+        if name in visited or (
+            is_long and max(Counter(s.rule for s in steps).values()) >= _MOST_REPEATS
+        ):
             raise SharingError(cycle_of(dict(steps)))
         visited.add(name)
     return tuple(steps)

@@ -316,24 +316,19 @@ def tensor_of(tie: Tie) -> Tensor:
     return tensor
 
 
-def guard(module: nn.Module, path: str = "") -> int:
-    """Guard the children of every module that has a tie below it. Gives how many places it has."""
-    below = sum(
-        guard(child, f"{path}.{key}".lstrip("."))
-        for key, child in module._modules.items()
-        if child is not None
-    )
+def guard(module: nn.Module, path: str = "") -> bool:
+    """Guard the children of every module that has a tie below it. Gives whether it has a tie."""
+    prefix, children = path + "." * bool(path), module._modules.items()
+    below = sum([guard(child, prefix + key) for key, child in children if child is not None])
     if below:
         if not isinstance(module._modules, Children):
             vars(module)["_modules"] = Children(module._modules)
-        vars(module._modules)["path"] = path + "." * bool(path)
-    count = below + sum(
-        len(getattr(x, "places", ())) for x in (module._parameters, module._buffers)
-    )
-    if count > 1 and "_paramreg_hooked" not in vars(module):
+        vars(module._modules)["path"] = prefix
+    is_tied = isinstance(module._parameters, Tensors) or isinstance(module._buffers, Tensors)
+    if (below + is_tied > 1 or not path) and "_paramreg_hooked" not in vars(module):
         vars(module)["_paramreg_hooked"] = True
         module._register_load_state_dict_pre_hook(_refuse_differing_values, with_module=True)  # type: ignore[no-untyped-call]
-    return count
+    return bool(below or is_tied)
 
 
 def _refuse_differing_values(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paramreg.arrays import DType, as_dtype
 from paramreg.checkpoints.ties import grouped
+from paramreg.collector import collector_paused
 from paramreg.errors import (
     ParamregError,
     SharingError,
@@ -125,20 +126,20 @@ def share(module: nn.Module, rules: Mapping[str, str | View] | None = None) -> R
     and assignments, and a change of one side alone is a `SharingError`.
     """
     expect(module, nn.Module, "share takes a torch module")
+    with collector_paused():
+        return _shared(module, checked_rules({} if rules is None else rules))
+
+
+def _shared(module: nn.Module, rules: dict[str, str | View]) -> Registry:
     site, found = call_site(), entries(module)
     links = meanings(found)
     # Building a model on `meta` can lose the ties of its class, and there no value stands against.
     for alias, name in libraries.ties_of_class(module).items():
         if all(own in found and found[own].tensor.is_meta for own in (alias, name)):
             _link(links, alias, name, "")
-    steps, complaints = _apply_rules(
-        found, links, checked_rules({} if rules is None else rules), site
-    )
+    steps, complaints = _apply_rules(found, links, rules, site)
     links = {alias: _resolved(links, alias) for alias in found if alias in links}
     parameters = declarations(found, links, site, steps)
-
-    for place in {id(entry.place): entry.place for entry in found.values() if entry.place}.values():
-        place.leave()
     for parameter in parameters.values():
         if parameter.aliases:
             _hold(parameter, found)
@@ -153,6 +154,9 @@ def share(module: nn.Module, rules: Mapping[str, str | View] | None = None) -> R
 
 def _hold(parameter: Parameter, found: Mapping[str, Entry]) -> None:
     tie, places = Tie(), dict[tuple[int, str], Place]()
+    earlier = {place: name for name in parameter.names if (place := found[name].place)}
+    for place in earlier:
+        place.leave()
     for request in parameter.requests:
         module, key, _, is_buffer, _ = found[request.name]
         if (id(module), key) not in places:
@@ -161,6 +165,10 @@ def _hold(parameter: Parameter, found: Mapping[str, Entry]) -> None:
             place.store = "_buffers" if is_buffer else "_parameters"
             place.enter()
         places[id(module), key].requests[request.name] = request
+    for old in {place.tie: name for place, name in earlier.items() if name not in parameter.views}:
+        for place in old.living():  # Its names outside this module.
+            place.tie, place.rank = tie, place.rank + len(places)
+            tie.places.append(place)
     tie.assign(found[parameter.name].tensor)
 
 

@@ -170,7 +170,7 @@ class _Writable:
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
         file = getattr(whole.base, "obj", None)
-        if isinstance(file, Mapped) and array.flags.c_contiguous and array.flags.aligned:
+        if isinstance(file, Mapped) and array.flags.c_contiguous:
             if file not in self._files:
                 self._files[file] = file.again(), []
             data, taken = self._files[file]

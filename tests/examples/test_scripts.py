@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import autoencoder
 import char_lstm
 import finetune
 import gan
@@ -128,3 +129,20 @@ def test_the_siamese_net_learns_as_a_module(capsys):
 
     siamese_torch.main(["--steps", "200"])
     assert percentages(capsys.readouterr().out)[0] >= 90
+
+
+def test_the_tied_autoencoder_learns_with_one_matrix_per_pair_of_layers(capsys):
+    autoencoder.main(["--steps", "150"])
+    output = capsys.readouterr().out
+    first, last = first_and_last(output)
+    assert last < 0.5 * first and "decode1_w = Transposed('encode1_w')" in output
+
+
+def test_a_transformer_of_one_shared_layer_learns_and_loads_on_meta(tmp_path, capsys):
+    pytest.importorskip("torch")
+    import shared_transformer
+
+    shared_transformer.main(["--steps", "60", "--out", str(tmp_path)])
+    output = capsys.readouterr().out
+    first, last = first_and_last(output)
+    assert last < 0.85 * first and output.endswith("the same outputs: True, findings: []\n")

@@ -341,3 +341,13 @@ def test_check_finds_what_cannot_be_stopped():
     assert [(f.kind, f.names, f.wasted_bytes) for f in prt.check(module)] == [
         ("broken-tie", names, 60)
     ]
+
+
+def test_sharing_a_part_keeps_its_ties_to_the_rest():
+    outer = nn.Sequential(inner := Tied(), nn.Linear(3, 5))
+    prt.share(outer, {"1.weight": "0.embed.weight"})
+    prt.share(inner), prt.share(inner.head)
+    outer.to("meta")
+    assert outer[1].weight is inner.embed.weight is inner.head.weight
+    outer[0] = Tied(tied=False)
+    assert outer[1].weight is outer[0].embed.weight is outer[0].head.weight
