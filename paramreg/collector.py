@@ -7,7 +7,6 @@ from typing import ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
-import gc
 
 
 class collector_paused:

@@ -80,7 +80,7 @@ def broken_links(page):
 
 @each_page
 def test_code_blocks_run(page, tmp_path):
-    if page.name == "pytorch.md":
+    if page.name in ("pytorch.md", "README.md"):
         pytest.importorskip("torch")
     run_page(page.read_text("utf-8"), tmp_path)
 
