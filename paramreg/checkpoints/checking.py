@@ -65,7 +65,8 @@ class Examination:
             if self._may_be_duplicate(name, file.tensors[name]):
                 alike[sample].append(name)
         self.broken = [tie for tie in file.groups if tie.differing]
-        self._tie_of = {name: tie for tie in reversed(file.groups) for name in tie.names}
+        #: Per name that is tied, its tie.
+        self.tie_of = {name: tie for tie in reversed(file.groups) for name in tie.names}
         self.duplicates = [found for names in alike.values() for found in self._among(names)]
         # Biases that are added up get the same updates, as at a ResNet's shortcuts. They count
         # only beside weights that are equal too.
@@ -188,7 +189,7 @@ class Examination:
         if index is None:
             return
         for names, fault in index.faults():
-            if all(name in self.file or name in self._tie_of for name in names):
+            if all(name in self.file or name in self.tie_of for name in names):
                 mend = f"To mend it: {self.command()}"
             elif index.listed[names[0]] in index.absent:
                 mend = "Download or copy that file again."
@@ -202,7 +203,7 @@ class Examination:
 
     def is_declared(self, duplicate: Duplicate) -> bool:
         """Whether the file or its config makes these names one tensor."""
-        ties = [self._tie_of.get(name) for name in duplicate.names]
+        ties = [self.tie_of.get(name) for name in duplicate.names]
         return all(ties) and len({tie.canonical for tie in ties if tie}) == 1
 
     def of_duplicate(self, duplicate: Duplicate) -> Finding:

@@ -120,8 +120,7 @@ class Repair:
 
     def _mend_ties(self, keep: Sequence[str], untie: bool) -> None:
         found, file = self._found, self._file
-        known = {name for tie in file.groups for name in tie.names}
-        for name in (name for name in keep if name not in known):
+        for name in (name for name in keep if name not in found.tie_of):
             hint = did_you_mean(name, [name for tie in found.broken for name in tie.names])
             raise UnknownNameError(f"{name!r} is no side of a tie in {file.path}.{hint}")
         apart = [tie for tie in found.broken if not tie.names.keys() & set(keep)]
@@ -221,7 +220,8 @@ class Repair:
         if self._container == "minidb":
             return False
         if self._found.is_declared(duplicate):
-            for tie in (tie for tie in file.groups if tie.names.keys() & set(names)):
+            declared = [self._found.tie_of[name] for name in names]
+            for tie in {id(tie): tie for tie in declared}.values():
                 if tie.view and not tie.differing:
                     self._tensors.pop(list(tie.names)[1], None)
                 elif not tie.differing and self._config is None:
@@ -250,11 +250,9 @@ class Repair:
 
     def _require_values(self) -> None:
         """Refuse a copy that would hide a missing shard, or be no better than its source."""
-        index, tied = self._file.index, {n for tie in self._file.groups for n in tie.names}
-        for name in index.dangling() if index else ():
-            if index and name not in tied:
-                shard = index.listed[name]
-                if shard in index.absent:
+        if index := self._file.index:
+            for name in index.dangling():
+                if (shard := index.listed[name]) in index.absent and name not in self._found.tie_of:
                     raise FormatError(f"Nothing was written: {shard} is missing, with {name!r}.")
         if not self.mended and any(finding.kind != "duplicate" for finding in self.remaining):
             lines = [finding.message for finding in self.remaining]

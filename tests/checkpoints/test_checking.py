@@ -100,6 +100,8 @@ def test_ties_under_any_name(cls, name, alias):
     assert alias not in ties(path) and pr.open_checkpoint(path)[alias].tolist() == B.tolist()
     assert found(folder({name: A, alias: A}, cls)) == [("duplicate", name, alias)]
     assert ties(path)[alias] == name
+    pr.repair_checkpoint(path, "new")
+    assert list(load_file("new/model.safetensors")) == [name]
 
 
 def test_what_is_no_broken_tie():

@@ -38,7 +38,7 @@ def loaded(cls, folder):
     return model
 
 
-@pytest.mark.parametrize("form", ["safetensors", "shards", "bin"])
+@pytest.mark.parametrize("form", ["safetensors", "shards", "bin", "bin shards"])
 @pytest.mark.parametrize("name", CASES)
 def test_a_repair_loads_as_meant(tmp_path, name, form):
     from safetensors.torch import save_file
@@ -64,7 +64,9 @@ def test_a_repair_loads_as_meant(tmp_path, name, form):
     else:
         import huggingface_hub
 
-        huggingface_hub.save_torch_state_dict(weights, source, max_shard_size=2000)
+        huggingface_hub.save_torch_state_dict(
+            weights, source, max_shard_size=2000, safe_serialization=form == "shards"
+        )
     (finding,) = pr.check_checkpoint(source)
     assert (finding.kind, set(finding.names)) == ("broken-tie", {other, changed})
 
