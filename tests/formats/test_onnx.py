@@ -299,3 +299,21 @@ def test_an_lstm_from_caffe2_keeps_its_length_free(caffe2, path):
     runtime = session(path)
     assert signature(runtime)["x"] == ("float", [None, None, 3])
     np.testing.assert_allclose(runtime.run(None, feeds)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_bfloat16_warns_if_onnx_runtime_cannot_load_it(dtype, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model, path = pr.ModelHelper("m"), tmp_path / "m.onnx"
+    net, table = model.net, model.create_param("table", (6, 4), dtype="bfloat16")
+    rows = table[model.input("ids", (None,), "int64"), 1:, None].T[0, ...]
+    moved = net.Flatten(net.Concat(net.Split(net.Reshape(rows, shape=(2, -1)), 2, axis=0)))
+    y = net.Relu(net.Cast(moved, to=dtype))
+    if dtype == "float32":
+        export_onnx(path, model, pr.Workspace(model), outputs=y)
+        runtime.InferenceSession(path)
+        return
+    with pytest.warns(UserWarning, match="computes 'Relu' in bfloat16"):
+        export_onnx(path, model, pr.Workspace(model), outputs=y)
+    with pytest.raises(Exception, match="NOT_IMPLEMENTED"):
+        runtime.InferenceSession(path)

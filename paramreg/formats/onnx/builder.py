@@ -121,7 +121,7 @@ class Value:
         """The value in another dtype."""
         if dtype == self.dtype:
             return self
-        return replace(self.Cast(to=dtype), dtype=dtype, known_shape=self.known_shape)
+        return self.g.nodes("Cast", [self], [dtype], to=dtype)[0].shaped(self.known_shape)
 
     def widened(self) -> "Value":
         """The value in float32, if it is in a narrower float."""
@@ -177,8 +177,9 @@ class Builder:
 
     def __init__(self) -> None:
         self.made: list[Node] = []
-        #: Per value: what to name it after.
+        #: Per value: what to name it after, and its dtype.
         self.labels: list[str] = []
+        self.dtypes: list[DType] = []
         #: The operator that is being translated, and the types of its outputs.
         self.source = Op("", (), ("",))
         self.result_types: Sequence[TensorType] = ()
@@ -187,6 +188,7 @@ class Builder:
     def value(self, dtype: DType, label: str) -> Value:
         """A new value."""
         self.labels.append(label)
+        self.dtypes.append(dtype)
         return Value(self, len(self.labels) - 1, dtype)
 
     def node(self, kind: str, *inputs: Any, **attributes: Any) -> Value:

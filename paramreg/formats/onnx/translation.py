@@ -4,14 +4,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paramreg.errors import ShapeError
+from paramreg.errors import ShapeError, listing, warn
 from paramreg.formats.inputs import input_types
 from paramreg.formats.onnx.builder import Builder, Node, needed
 from paramreg.formats.onnx.translators import TRANSLATORS
 from paramreg.formats.onnx.translators.table import translate_ops
 from paramreg.formats.translation import require_translators
-from paramreg.graph import TensorType, fresh_name
+from paramreg.graph import DType, TensorType, fresh_name
 from paramreg.model import Net
+
+#: The operators that ONNX Runtime has for bfloat16 on the CPU: those that only move values.
+_MOVES = {"Cast", "Concat", "Flatten", "Gather", "GatherElements", "Identity", "Reshape", "Scan"}
+_MOVES |= {"Shape", "Size", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 class Program(NamedTuple):
@@ -53,7 +57,24 @@ def translate(net: Net, input_shapes: Mapping[str, Any]) -> Program:
 
     nodes = needed(g.made, {number for number, name in names.items() if name in outputs})
     _name_the_rest(nodes, g.labels, names)
+    _warn_of_bfloat16(nodes, g.dtypes)
     return Program(net.name, nodes, names, inputs, list(parameters), outputs)
+
+
+def _warn_of_bfloat16(nodes: Sequence[Node], dtypes: Sequence[DType]) -> None:
+    kinds = dict.fromkeys(
+        node.kind
+        for outer in nodes
+        for node in outer.with_nested()
+        if node.kind not in _MOVES
+        and any(dtypes[number].name == "bfloat16" for number in node.inputs if number is not None)
+    )
+    if kinds:
+        warn(
+            f"The export computes {listing(kinds, 4)} in bfloat16. It is valid ONNX, but ONNX "
+            "Runtime lacks such kernels on the CPU, and will not load it. For that, compute in "
+            "float32 or float16."
+        )
 
 
 def _name_the_rest(nodes: Sequence[Node], labels: Sequence[str], names: dict[int, str]) -> None:
