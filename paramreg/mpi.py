@@ -12,10 +12,19 @@ from typing import Any
 import numpy as np
 
 from paramreg.arrays import Array, raw_bytes
-from paramreg.errors import ParamregError
+from paramreg.errors import ParamregError, warn
 
 #: Launchers set one of these: MPICH, Intel MPI and Slurm, then PMIx, Open MPI and Cray.
 _LAUNCHED = ("PMI_RANK", "PMI_PORT", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE", "PALS_RANKID")
+#: What launchers set for a job of one rank.
+_ALONE = {"PMI_SIZE": "1", "OMPI_COMM_WORLD_SIZE": "1", "PMIX_RANK": "0", "PALS_RANKID": "0"}
+#: Launchers that start no MPI tell their number of processes in these, with what to do instead.
+_WITHOUT_MPI = {
+    "SLURM_STEP_NUM_TASKS": "Give srun an --mpi= option that your MPI library has, or use mpiexec.",
+    "WORLD_SIZE": "Use mpiexec, not torchrun.",
+}
+#: The most bytes of one call. Before MPI 4, as in Open MPI 5, counts and offsets are 32-bit.
+MESSAGE_BYTES = 1 << 30
 _EXITING = "exiting"
 
 
@@ -48,19 +57,34 @@ class World:
 
     def add_up(self, flat: Array) -> None:
         """Replace a vector with its sum over the ranks."""
-        self.comm.Allreduce(self._mpi.IN_PLACE, flat)
+        for piece in _pieces(flat):
+            self.comm.Allreduce(self._mpi.IN_PLACE, piece)
 
     def gather(self, rows: Array, counts: Sequence[int]) -> Array:
         """The rows of all ranks in order, given how many each has."""
         result = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
-        self.comm.Allgatherv(raw_bytes(rows), _in_runs(result, counts))
+        runs = _runs(result, counts)
+        if result.nbytes <= MESSAGE_BYTES:
+            self.comm.Allgatherv(raw_bytes(rows), (raw_bytes(result), [len(run) for run in runs]))
+        else:
+            self._swap([raw_bytes(rows)] * self.size, runs)
         return result
 
     def exchange(self, rows: Array, sent: Sequence[int], received: Sequence[int]) -> Array:
         """Send each rank its run of `rows`, and return the runs that come in."""
         result = np.empty((sum(received), *rows.shape[1:]), rows.dtype)
-        self.comm.Alltoallv(_in_runs(rows, sent), _in_runs(result, received))
+        self._swap(_runs(rows, sent), _runs(result, received))
         return result
+
+    def _swap(self, outgoing: Sequence[Array], incoming: Sequence[Array]) -> None:
+        """Send and receive a run of bytes per rank. MPI keeps the pieces of a run in order."""
+        requests = [
+            start(piece, rank)
+            for start, runs in ((self.comm.Irecv, incoming), (self.comm.Isend, outgoing))
+            for rank, run in enumerate(runs)
+            for piece in _pieces(run)
+        ]
+        self._mpi.Request.Waitall(requests)
 
     def leave(self) -> None:
         """Wait until all ranks exit. Those that still need this one get an error."""
@@ -72,9 +96,25 @@ class World:
             return
 
 
-def _in_runs(rows: Array, counts: Sequence[int]) -> tuple[Array, list[int]]:
+def _runs(rows: Array, counts: Sequence[int]) -> list[Array]:
+    """The bytes of each run of so many rows."""
     width = math.prod(rows.shape[1:]) * rows.itemsize
-    return raw_bytes(rows), [count * width for count in counts]
+    return np.split(raw_bytes(rows), np.cumsum(counts[:-1], dtype=np.int64) * width)
+
+
+def _pieces(flat: Array) -> list[Array]:
+    step = MESSAGE_BYTES // flat.itemsize
+    return [flat[start : start + step] for start in range(0, len(flat), step)]
+
+
+def _warn_if_one_of_several() -> None:
+    for name, advice in _WITHOUT_MPI.items():
+        if (count := os.environ.get(name, "")).isdecimal() and int(count) > 1:
+            warn(
+                f"{name} is {count}, but this process is no rank of an MPI job. So each process "
+                f"is rank 0 of 1: it trains alone, and overwrites the others' files. {advice}"
+            )
+            return
 
 
 def _end_job_on_failure(failing: int, end: Callable[[], object]) -> None:
@@ -103,22 +143,25 @@ if "MPI_LOCALRANKID" in os.environ and os.environ.get("PMI_SIZE", "1") != "1":
 def launched() -> World | None:
     """The ranks that a launcher started, or None if this process is alone."""
     if not any(name in os.environ for name in _LAUNCHED) and "mpi4py.MPI" not in sys.modules:
+        _warn_if_one_of_several()
         return None
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ParamregError(
-            f"An MPI launcher started this process, but mpi4py does not load ({error}). Install "
-            "'paramreg[mpi]', and mpich if the machine has no MPI."
+            f"An MPI launcher started this process, but mpi4py does not load ({error}). Run "
+            "'pip install mpi4py', and add mpich if the machine has no MPI."
         ) from None
     found = World(MPI)
-    started = os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or "1"
-    if found.size == 1 and started != "1":
-        raise ParamregError(
-            f"The launcher started {started} ranks, but mpi4py sees one. Use the mpiexec of the "
-            "MPI library that mpi4py loads."
-        )
     if found.size == 1:
+        for name, alone in _ALONE.items():
+            if os.environ.get(name, alone) != alone:
+                raise ParamregError(
+                    f"The launcher started several ranks ({name} is {os.environ[name]}), but "
+                    "mpi4py sees one. Use the mpiexec of the MPI library that mpi4py loads."
+                )
+        if "PMI_SIZE" not in os.environ and "OMPI_COMM_WORLD_SIZE" not in os.environ:
+            _warn_if_one_of_several()
         return None
     _end_job_on_failure(found.rank, lambda: found.comm.Abort(1))
     atexit.register(found.leave)

@@ -1,5 +1,6 @@
 """Changing the parameters of models that are built: all nets on the registry follow, or none."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,6 +40,8 @@ def _changing(
                     f"{what} from add_gradients, which cannot follow a change. Make the change "
                     "before add_gradients, or train with an optimizer's minimize."
                 )
+        if usage.group.size > 1:  # Ranks rebuild training nets together, so all need the same ones.
+            gc.collect()
         builders = list(usage.builders)
         restarts = [other.fall_behind() for other in builders]
         try:

@@ -155,9 +155,12 @@ class Counter:
         self.sent.append(array.nbytes)
         self.comm.Allgatherv(array, result)
 
-    def Alltoallv(self, runs, result):
-        self.sent.append(runs[0].nbytes)
-        self.comm.Alltoallv(runs, result)
+    def Isend(self, array, rank):
+        self.sent.append(array.nbytes)
+        return self.comm.Isend(array, rank)
+
+    def Irecv(self, array, rank):
+        return self.comm.Irecv(array, rank)
 
 
 def count_bytes():
