@@ -5,10 +5,12 @@ After a deliberate change: python -m tests.test_public_api > tests/public_api.tx
 
 import functools
 import importlib
+import importlib.util
 import inspect
 from pathlib import Path
 
 SUBMODULES = ("derive", "init", "layers", "optim", "visit", "distributed", "caffe2")
+SUBMODULES += ("torch",) if importlib.util.find_spec("torch") else ()
 MODULES = ("paramreg", *(f"paramreg.{name}" for name in SUBMODULES))
 PROPERTIES = (property, functools.cached_property)
 
@@ -79,7 +81,9 @@ def is_documented(value):
 
 
 def test_the_api_is_as_pinned():
-    assert listing() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+    pinned = Path(__file__).with_name("public_api.txt").read_text().splitlines()
+    has_torch = "torch" in SUBMODULES
+    assert listing() == [line for line in pinned if has_torch or "paramreg.torch." not in line]
 
 
 def test_every_public_name_has_a_docstring():

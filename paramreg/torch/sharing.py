@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from paramreg.arrays import DType, as_dtype
 from paramreg.checkpoints.ties import grouped
-from paramreg.collector import collector_paused
+from paramreg.collector import without_collector
 from paramreg.errors import (
     ParamregError,
     SharingError,
@@ -117,6 +117,7 @@ def declarations(
     return parameters
 
 
+@without_collector
 def share(module: nn.Module, rules: Mapping[str, str | View] | None = None) -> Registry:
     """Hold the ties that a module has, add those of `rules`, and return its registry.
 
@@ -126,11 +127,7 @@ def share(module: nn.Module, rules: Mapping[str, str | View] | None = None) -> R
     and assignments, and a change of one side alone is a `SharingError`.
     """
     expect(module, nn.Module, "share takes a torch module")
-    with collector_paused():
-        return _shared(module, checked_rules({} if rules is None else rules))
-
-
-def _shared(module: nn.Module, rules: dict[str, str | View]) -> Registry:
+    rules = checked_rules({} if rules is None else rules)
     site, found = call_site(), entries(module)
     links = meanings(found)
     # Building a model on `meta` can lose the ties of its class, and there no value stands against.
