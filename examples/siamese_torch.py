@@ -41,8 +41,9 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Loss: {np.mean(losses[:10]):.3f} at first, {np.mean(losses[-10:]):.3f} at last")
     print(f"Median step on {args.device}: {1000 * np.median(seconds):.1f} ms")
 
+    pr.visit.copy(ws, module)  # From here on, the weights need no PyTorch.
     images = pairs(held_out, 2000, rng)
-    distance = module.eval()(*tensors(images))[1].numpy(force=True)
+    distance = ws.run(model.predict_net("distance"), images, "distance")["distance"]
     print(f"Held-out pairs right: {np.mean((distance < MARGIN / 2) == images['same']):.1%}")
 
 

@@ -1,5 +1,7 @@
 """Views, LoRA and weight norm hold through `to_module`."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,10 @@ def test_three_steps_reach_the_same_weights(how):
         np.testing.assert_allclose(value, ws[name], 1e-4, 1e-6, err_msg=name)
     still = {name for name in found if np.array_equal(found[name], first[name])}
     assert still == ({"encoder_w", "embed_w"} if isinstance(how, derive.LoRA) else set())
+
+    again = pr.Workspace(model)
+    pr.visit.copy(again, pickle.loads(pickle.dumps(module)))
+    assert again.run(model.net, IDS, "loss")["loss"] == pytest.approx(module(*tensors(IDS)).item())
 
     compiled = torch.compile(module, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(*tensors(IDS)), module(*tensors(IDS)))

@@ -16,6 +16,7 @@ from paramreg.cli import main
 from paramreg.errors import ParamregWarning
 from tests.formats.test_foreign_nets import PINN, ZOO, assert_agree, reference
 from tests.support import models
+from tests.support.peers import run_in_caffe2
 
 torch = pytest.importorskip("torch")
 
@@ -79,6 +80,20 @@ def test_three_steps_reach_the_same_weights(make, monkeypatch):
     for name, value in found.items():
         np.testing.assert_allclose(value, ws[name], 1e-4, 1e-5, err_msg=name)
     assert all(np.abs(found[n] - first[n]).max() > 1e-4 for n in found if not n.endswith("_b"))
+
+
+@pytest.mark.parametrize(("make", "output"), [(siamese_example, "distance"), (tied_lstm, "output")])
+def test_trained_weights_go_out_to_caffe2(make, output, monkeypatch, caffe2, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    model, feeds = make(np.random.default_rng(0))
+    ws = pr.Workspace(model)
+    module = to_module(model, ws, outputs=["loss", output]).to(DEVICE)
+    module(*tensors(feeds))[0].backward()
+    torch.optim.SGD(module.parameters(), 0.5).step()
+    pr.visit.copy(ws, module)
+    nets = [path.read_bytes() for path in pr.save_nets(tmp_path, model, ws, outputs=output)]
+    expected = run(module.eval(), model, feeds, ["loss", output])[output]
+    assert_agree(caffe2(run_in_caffe2, nets, feeds, [output]), {output: expected})
 
 
 @pytest.mark.parametrize("seed", range(10))
