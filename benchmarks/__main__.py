@@ -201,6 +201,16 @@ class Bench:
         cell = f"torch.load(mmap=True) {shown(name, peer)}: {ratio(peer / ours)}"
         return [name, shown(name, ours), "", "", cell]
 
+    def lora_memory(self, name):
+        (_, ours), (_, plain), peer = self.best(
+            [*LANGUAGE, name], [*PLAIN, *LANGUAGE, name], [*TORCH, name]
+        )
+        self.expect(not peer or ours <= peer[1], f"{name} needs more memory than peft")
+        cell = (
+            f"peft {peer[1]:.0f} MiB: {ratio(peer[1] / ours)}" if peer else "peft is not installed"
+        )
+        return [f"{name}, peak memory", f"{ours:.0f} MiB", f"{plain:.0f} MiB", "", cell]
+
     def shared_step(self, name):
         ((ours, plain),) = self.best([*SHARING, name], pick=statistics.median)
         self.expect(ours / plain <= MOST_SHARED_STEP, f"a shared step takes {ratio(ours / plain)}")
@@ -242,6 +252,7 @@ def rows():
     """Per name on the command line, its rows: a method of `Bench`, and what that takes."""
     found = {name: [(Bench.compared, name)] for name in WORKLOADS}
     found["decode"] += [(Bench.bandwidth, "bandwidth"), (Bench.first_token, "first_token")]
+    found["train_lora"] += [(Bench.lora_memory, "train_lora")]
     found["compiling"] = [(Bench.compiling, TRAINING + INFERENCE)]
     found["module"] = [(Bench.as_module, n) for n in ("train_siamese", "train_rnn", "resnet50")]
     found["sharing"] = [(getattr(Bench, n), n) for n in ("shared_step", "share", "load_meta")]

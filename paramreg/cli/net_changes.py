@@ -24,9 +24,7 @@ def changes(a: Loaded, b: Loaded) -> Iterator[Change]:
         now = b.model.net.input_types.get(name, was)
         if now != was:
             yield Change("inputs", [name], f"{name!r} was {was}, and is {now}.")
-    old, new = (
-        side.model.predict_net(side.model.outputs).builder.exported()[0].ops for side in (a, b)
-    )
+    old, new = (side.model.predict_net(side.model.outputs).plain_graph().ops for side in (a, b))
     before, after = list(map(_described, old)), list(map(_described, new))
     for action, i, j, k, m in difflib.SequenceMatcher(None, before, after).get_opcodes():
         if action != "equal":

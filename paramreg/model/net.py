@@ -70,6 +70,10 @@ class Net(Operators):
         """Internal: the net as it runs, with views and reparameterizations spelled out."""
         return self.builder.graph()
 
+    def plain_graph(self) -> Graph:
+        """Internal: the net as files hold it, with one definition for each derived tie."""
+        return self.builder.exported()[0]
+
     def versions(self) -> Versions:
         """Internal: which write each read of `graph()` sees."""
         return self.builder.versions()

@@ -139,10 +139,9 @@ class Optimizer:
     def __setattr__(self, name: str, value: Any) -> None:
         settings = vars(self).get("defaults", {})
         if "_is_in_use" in vars(self) and name in settings and value != settings[name]:
-            also = " For a rate that changes, give a schedule or an input of the model." * (
-                name == "lr"
-            )
-            warn(f"Setting {name} has no effect: the training net holds {settings[name]!r}.{also}")
+            advice = " For a rate that changes, give a schedule or an input of the model."
+            held = f"the training net holds {settings[name]!r}.{advice * (name == 'lr')}"
+            warn(f"Setting {name} has no effect: {held}")
         super().__setattr__(name, value)
 
     def emitter(self, model: ModelHelper, name: str, taken: Container[str]) -> Updates:
@@ -261,12 +260,7 @@ class _Minimization:
 
         def commit() -> None:
             usage, use = self.builder.usage, OptimizerUse(" ".join(words), frozenset(found))
-            self.builder.refill(
-                self.forward.builder,
-                [op._replace(reads_stored=True) for op in (*ops, *emit.ops)]
-                if self.forward.builder.is_derived()
-                else [*ops, *emit.ops],
-            )
+            self.builder.hold(self.forward.builder, [*ops, *emit.ops])
             self.builder.is_idle, self.builder.rebuild = not found, self
             usage.optimizers = {**usage.optimizers, self.label: use}
             model.param_init_net.builder.requested.update(dict.fromkeys(emit.declared))

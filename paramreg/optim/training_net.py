@@ -18,6 +18,17 @@ class TrainingNetBuilder(NetBuilder):
         self.rebuild: Callable[[], Callable[[], None]] | None = None
         #: Whether none of the parameters that it selected is left to step.
         self.is_idle = False
+        self._made = 0  # How many operators come from `minimize`. The user may add more.
+
+    def hold(self, forward: NetBuilder, ops: list[Op]) -> None:
+        """Take the operators of a step in the place of the earlier step's."""
+        if forward.is_derived():
+            ops = [op._replace(reads_stored=True) for op in ops]
+        added, inputs = self.ops[self._made :], self.input_types
+        self.refill(forward, [*ops, *added])
+        for name in inputs.keys() - forward.input_types.keys():
+            self.declare_input(name, inputs[name])
+        self._made = len(ops)
 
     def follow(self) -> Callable[[], None] | None:
         return self.rebuild() if self.rebuild else None

@@ -253,3 +253,12 @@ def test_what_cannot_follow_is_refused_with_advice():
     for change in (lambda: model.resize("mix_b", 3), lambda: other.merge("embed_w")):
         with pytest.raises(pr.SharingError, match="before add_gradients"):
             change()
+
+
+def test_operators_added_to_a_training_net_outlive_a_change():
+    model, ws, net = started()
+    scaled = net.Mul([net.SumElements("head_w"), net.input("factor", ())])
+    model.untie("head_w")
+    ws["head_w"] = np.ones((5, 4))
+    found = ws.run(net, {**BATCH, "factor": 2}, scaled)[scaled]
+    assert found == pytest.approx(2 * ws["head_w"].sum())

@@ -10,7 +10,7 @@ from pathlib import Path
 from paramreg.checkpoints.files import PathLike, replacing
 from paramreg.errors import ParamregError
 from paramreg.formats.drawing.folding import Scope, common_scope, constant_makers, fold
-from paramreg.graph import Op, Shape
+from paramreg.graph import Op, Shape, Versions
 from paramreg.model import Net
 from paramreg.registry.table import printable
 
@@ -87,7 +87,7 @@ class _Picture:
     """The nodes of a net, sorted into boxes, and its edges."""
 
     def __init__(self, net: Net, outputs: Sequence[str], folded: bool) -> None:
-        self.net, self.versions, self.outputs = net, net.versions(), outputs
+        self.net, self.versions, self.outputs = net, Versions(net.plain_graph().ops), outputs
         ops = self.versions.ops
         self.parameters = net.stored_types()
         self.scopes = [_scope(op.outputs[0] if op.outputs else "") for op in ops]
