@@ -64,7 +64,7 @@ if __name__ == "__main__":
     tokenizer = Tokenizer.from_file(str(args.out / "tokenizer.json"))
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
     prompt, text = (
-        tokenizer.encode(s).ids for s in ("If an error", " ".join(read_text(None).split()))
+        tokenizer.encode(s).ids for s in ("If an error is", " ".join(read_text(None).split()))
     )
     print("Before:", tokenizer.decode(generate(ws, prompt, 20)))
 

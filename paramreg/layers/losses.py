@@ -7,6 +7,7 @@ from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph import TensorType
 from paramreg.layers.base import Layer
 from paramreg.model import BlobReference, ModelHelper
+from paramreg.ops.emit import TEMPORARY
 
 
 def cross_entropy(
@@ -56,6 +57,14 @@ def cross_entropy(
         return layer.output("Cast", [loss], to=layer.dtype)
 
 
+def _softmax_loss(model: ModelHelper, inputs: list[str], label_prob: bool = False) -> BlobReference:
+    """The probabilities are named as bookkeeping, so they are no output of the model."""
+    names = [model.net.builder.fresh(f"SoftmaxWithLoss{part}", 0) for part in (TEMPORARY + "P", "")]
+    outputs = [BlobReference(name) for name in names]
+    loss: BlobReference = model.net.SoftmaxWithLoss(inputs, outputs, label_prob=label_prob)[1]
+    return loss
+
+
 def _of_probabilities(
     model: ModelHelper, rows: BlobReference, shares: BlobReference, smoothing: float
 ) -> BlobReference:
@@ -63,8 +72,7 @@ def _of_probabilities(
     if smoothing:
         classes = net.Cast(net.Shape(rows, axes=(1,)), to=rows.dtype)
         shares = shares * (1 - smoothing) + smoothing / classes
-    loss: BlobReference = net.SoftmaxWithLoss([rows, shares], label_prob=True)[1]
-    return loss
+    return _softmax_loss(model, [rows, shares], label_prob=True)
 
 
 def _of_classes(
@@ -74,7 +82,7 @@ def _of_classes(
     net = model.net
     counts = net.NE([ids, net.constant(ignored, INT64)])
     ids, weights = ids * net.Cast(counts, to=INT64), net.Cast(counts, to=rows.dtype)
-    loss: BlobReference = net.SoftmaxWithLoss([rows, net.Cast(ids, to=INT32), weights])[1]
+    loss = _softmax_loss(model, [rows, net.Cast(ids, to=INT32), weights])
     total = net.SumElements(weights)
     if smoothing:  # The mean of −log p over the classes is that of the label, plus its lead.
         starts = net.Cast(net.RangeFill(ids), to=INT64) * net.Shape(rows, axes=(1,))

@@ -198,6 +198,8 @@ def full_name(blob: object) -> str:
     if not isinstance(blob, str) or not blob:
         is_value = isinstance(blob, float | int) or hasattr(blob, "dtype")
         hint = " Use net.constant() for values." if is_value else ""
+        if isinstance(blob, bool):
+            hint += " Between two references, `<` and `==` compare names: use net.LT or net.EQ."
         raise ParamregError(f"A blob is a reference or a name, not {repr(blob)[:60]}.{hint}")
     if type(blob) is SlicedName:
         warn(

@@ -19,6 +19,7 @@ from paramreg.model.gradients import Gradient, known_blobs
 from paramreg.model.info import ParameterInfo
 from paramreg.model.init_net import InitNetBuilder
 from paramreg.model.net import Blobs, Net, net_of
+from paramreg.ops.emit import is_temporary
 from paramreg.passes import partial
 from paramreg.registry import Parameter, ParameterType, Registry, Request, Role, table
 from paramreg.registry.derived import Reparameterization, View
@@ -81,7 +82,7 @@ class ModelHelper:
             return list(self.net.builder.header.outputs)
         ops = self.net.builder.graph(lowered=False).ops
         unread = partial.results_of(op for op in ops if not op.is_gradient)
-        return [name for name in unread if not self.net.builder.holds_parameter(name)]
+        return [n for n in unread if not (self.net.builder.holds_parameter(n) or is_temporary(n))]
 
     @outputs.setter
     def outputs(self, blobs: Blobs) -> None:

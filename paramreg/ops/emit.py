@@ -14,12 +14,12 @@ from paramreg.ops.base import lookup
 Gradient: TypeAlias = str | GradientSlice
 Gradients: TypeAlias = Sequence[Gradient | None]
 
-_TEMPORARY = "_autosplit_"
+TEMPORARY = "_autosplit_"
 
 
 def is_temporary(name: str) -> bool:
     """Whether an `Emitter` made this name up."""
-    return _TEMPORARY in name
+    return TEMPORARY in name
 
 
 class Emitter:
@@ -42,7 +42,7 @@ class Emitter:
         """A name that nothing uses."""
         while True:
             self._count += 1
-            name = f"{self.stem}{_TEMPORARY}{self._count}"
+            name = f"{self.stem}{TEMPORARY}{self._count}"
             if name not in self._taken:
                 return name
 

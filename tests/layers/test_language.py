@@ -146,6 +146,7 @@ def loss_model(case):
         model.input(name, (None,) * value.ndim, value.dtype)
     loss = layers.cross_entropy(model, "logits", "loss", "labels", **options)
     assert (loss, loss.shape, loss.dtype) == ("loss", (), logits.dtype)
+    assert model.outputs == ["loss"]
     return model, feeds
 
 
