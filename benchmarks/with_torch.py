@@ -115,12 +115,12 @@ def train_lora():
     import peft
 
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["c_attn"], fan_in_fan_out=True)
-    model, ids = peft.get_peft_model(_distilgpt2(), config), torch.randint(measure.WORDS, (2, 33))
+    model, ids = peft.get_peft_model(_distilgpt2(), config), torch.randint(measure.WORDS, (2, 32))
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.001)
 
     def step():
         optimizer.zero_grad()
-        loss = cross_entropy(model(ids[:, :-1]).logits.flatten(0, 1), ids[:, 1:].flatten())
+        loss = model(ids, labels=ids).loss
         loss.backward()
         optimizer.step()
         return loss.item()
