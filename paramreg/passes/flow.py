@@ -1,5 +1,6 @@
 """A net as data flow: nodes on numbered values, which passes may drop, add and reorder."""
 
+import functools
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -90,14 +91,24 @@ class Flow:
         self.nodes = kept[::-1]
         self.inputs = {name: value for name, value in self.inputs.items() if value in needed}
 
-    def infer(self, inputs: Mapping[str, TensorType]) -> list[TensorType]:
-        """The type of every value, given those of the inputs. Raises what does not fit."""
-        types = [TensorType(None, None)] * self.value_count
+    def infer(
+        self, inputs: Mapping[str, TensorType], earlier: Sequence[TensorType] = ()
+    ) -> list[TensorType]:
+        """The type of every value, given those of the inputs. Raises what does not fit.
+
+        An `earlier` result spares the nodes whose inputs are as they were then.
+        """
+        types = list(earlier) or [TensorType(None, None)] * self.value_count
+        changed = {v for name, v in self.inputs.items() if types[v] != inputs[name]}
         for name, value in self.inputs.items():
             types[value] = inputs[name]
         for op, reads, writes, _, _ in self.nodes:
+            if earlier and changed.isdisjoint(reads):
+                continue
             for value, kind in zip(writes, infer_op(op, tuple([types[read] for read in reads]))):
-                types[value] = kind
+                old, types[value] = types[value], kind
+                if kind.shape != old.shape or kind.dtype is not old.dtype:
+                    changed.add(value)
         return types
 
     def emit(self, op: Op, reads: Sequence[int], origin: int) -> Node:
@@ -112,7 +123,8 @@ class Flow:
 
     def typed(self, types: list[TensorType]) -> "Flow":
         """A copy for passes to change, with the types that `infer` gave."""
-        return replace(self, nodes=list(self.nodes), types=types, sizes=list(map(_size, types)))
+        sizes = list(map(_size, types))
+        return replace(self, nodes=list(self.nodes), types=list(types), sizes=sizes)
 
     def size(self, value: int) -> int:
         """A value's elements, rounded up to a power of two, or 0 if they are unknown.
@@ -135,6 +147,7 @@ class Flow:
         return {value: place for place, node in enumerate(self.nodes) for value in node.writes}
 
 
+@functools.lru_cache(1 << 12)
 def _size(kind: TensorType) -> int:
     size = kind.shape is not None and count(kind.shape)
     return 1 << (size - 1).bit_length() if size else 0

@@ -77,6 +77,7 @@ class Plan:
         self.is_random = any(node.is_random for node in self._flow.nodes)
         self._by_sizes = BoundedCache[tuple[Flow, list[_Step]]](_VARIANTS)
         self._by_shapes = BoundedCache[tuple[Flow, list[_Step]]](_CHECKED_SHAPES)
+        self._types: Sequence[TensorType] = ()
         self._memories: dict[int, dict[str, Any]] = {}
 
     def run(
@@ -112,14 +113,17 @@ class Plan:
         compiled = self._by_shapes.get((shapes, check_finite))
         if compiled is None:
             types = [TensorType(*pair) for pair in shapes]
-            exact = self._flow.infer(dict(zip(self.inputs, types)))
+            exact = self._types = self._flow.infer(dict(zip(self.inputs, types)), self._types)
             ranks = tuple(TensorType(t.shape and (None,) * len(t.shape), t.dtype) for t in types)
             flow = self._flow.typed(exact)
-            choose_engine(flow)
-            key = ranks, check_finite, flow.suits_blas, flow.suits_tapes, *flow.sizes
-            compiled = self._by_sizes.get(key) or self._by_sizes.keep(
-                key, self._compile(flow, check_finite)
-            )
+            compiled = self._by_shapes.get(rounded := (ranks, check_finite, *flow.sizes))
+            if compiled is None:
+                choose_engine(flow)
+                key = ranks, check_finite, flow.suits_blas, flow.suits_tapes, *flow.sizes
+                compiled = self._by_sizes.get(key) or self._by_sizes.keep(
+                    key, self._compile(flow, check_finite)
+                )
+                self._by_shapes.keep(rounded, compiled, len(rounded) // 16)
             self._by_shapes.keep((shapes, check_finite), compiled, len(shapes) + 8)
         return compiled
 

@@ -61,3 +61,16 @@ def test_many_lists_of_ids_share_one_plan(monkeypatch):
         feeds = {f"ids{n}": np.zeros(size, "i") for n, size in enumerate(sizes)}
         ws.run(net, feeds | {f"lengths{n}": [size] for n, size in enumerate(sizes)})
     assert len(compiled) == 1
+
+
+def test_shapes_are_checked_whatever_fitted_before():
+    model = pr.ModelHelper("m")
+    a, b = (model.net.Relu(model.input(name, (None, None))) for name in "ab")
+    y, ws = model.net.MatMul([a, b]), pr.Workspace(model)
+    for left, right in np.random.default_rng(0).integers(1, 4, (40, 2, 2)):
+        feeds = {"a": np.ones(left, "f"), "b": np.ones(right, "f")}
+        if left[1] == right[0]:
+            assert ws.run(model.net, feeds, y)[y].shape == (left[0], right[1])
+        else:
+            with pytest.raises(pr.ShapeError, match="inner sizes"):
+                ws.run(model.net, feeds, y)
