@@ -9,6 +9,36 @@ from paramreg.ops.control.subnets import with_nested
 
 _Value = TypeVar("_Value")
 
+# Families of operators that one translator serves.
+COPIES = (
+    "Alias AliasWithName Copy CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU CopyOnDeviceLike "
+    "EnsureCPUOutput EnsureDense"
+)
+CONSTANT_FILLS = "ConstantFill Float16ConstantFill"
+GIVEN_FILLS = (
+    "GivenBytesFill GivenTensorBoolFill GivenTensorByteStringToUInt8Fill GivenTensorDoubleFill "
+    "GivenTensorFill GivenTensorInt16Fill GivenTensorInt64Fill GivenTensorIntFill"
+)
+BAGS = (
+    "LengthsSum LengthsMean LengthsWeightedSum "
+    "SparseLengthsSum SparseLengthsMean SparseLengthsWeightedSum"
+)
+#: The reductions by their statistic, as ONNX names it. A mean is a sum that `averages`.
+REDUCTIONS = {
+    "Sum": "ReduceSum ReduceFrontSum ReduceBackSum SumElements "
+    "ReduceMean ReduceFrontMean ReduceBackMean",
+    "Max": "ReduceMax ReduceFrontMax ReduceBackMax RowwiseMax ColwiseMax",
+    "Min": "ReduceMin",
+    "L1": "ReduceL1",
+    "L2": "ReduceL2",
+    "SumSquare": "SumSqrElements",
+}
+
+
+def with_ranks(name: str) -> str:
+    """An operator, and its variants for one, two and three spatial axes."""
+    return f"{name} {name}1D {name}2D {name}3D"
+
 
 def require_translators(ops: Sequence[Op], translated: Container[str], target: str) -> None:
     """Refuse operators that are not `translated`, all in one error."""

@@ -133,7 +133,7 @@ class Net(Operators):
             if isinstance(inputs, str) and isinstance(outputs, BlobReference):
                 self._warn_of_lost_list(operator, sources[0], targets[0])
 
-        listed = targets if operator.is_complete else operator.complete_outputs(sources, targets)
+        listed = operator.complete_outputs(sources, targets)
         written = tuple([name or builder.fresh(kind, place) for place, name in enumerate(listed)])
         via = () if sources == asked else asked
         builder.append(Op(kind, sources, written, operator.args, call_site(), via=via))

@@ -146,17 +146,8 @@ class Operator:
 
     def complete_outputs(self, inputs: Sequence[str], named: Sequence[str]) -> list[str | None]:
         """`named` plus the outputs that a node needs besides. `None` asks for a fresh name."""
-        return [*named, *[None] * (self._needed_outputs - len(named))]
-
-    @functools.cached_property
-    def _needed_outputs(self) -> int:
-        return sum(slot.mark in ("", "+", "~") for slot in self.signature()[1])
-
-    @functools.cached_property
-    def is_complete(self) -> bool:
-        """Internal: whether `complete_outputs` adds nothing to its `n_outputs`."""
-        named = ["y"] * self.n_outputs
-        return self.complete_outputs(["x"] * self.n_inputs, named) == named
+        needed = sum(slot.mark in ("", "+", "~") for slot in self.signature()[1])
+        return [*named, *[None] * (needed - len(named))]
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
@@ -228,6 +219,12 @@ def register_op(definition: _Definition) -> _Definition:
         definition.in_caffe2 = False
     OPERATORS[name] = definition
     return definition
+
+
+def define(name: str, summary: str, *bases: type[Operator], **members: Any) -> Any:
+    """Register an operator that is made of `bases`, in the module of the last one."""
+    members = {"__doc__": summary, "__module__": bases[-1].__module__, **members}
+    return register_op(type(name, bases, members))
 
 
 def lookup(name: str) -> type[Operator]:

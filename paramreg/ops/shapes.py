@@ -3,26 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paramreg.arrays import count, is_float
+from paramreg.arrays import count as count
+from paramreg.arrays import is_float
 from paramreg.errors import ShapeError
 from paramreg.graph import Dim, DType, Shape
-
-__all__ = [
-    "Tensor",
-    "broadcast",
-    "canonical_axis",
-    "count",
-    "matrix_shape",
-    "require",
-    "require_float",
-    "require_integer",
-    "require_integer_vector",
-    "require_numbers",
-    "require_rank",
-    "same_dim",
-    "same_dtype",
-    "same_shape",
-]
 
 
 class Tensor(NamedTuple):

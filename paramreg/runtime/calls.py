@@ -1,19 +1,18 @@
 """A call of `Workspace.run`, checked and compiled once for its net, feeds and fetches."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from paramreg.arrays import FLOAT32, FLOAT64, convert, read_only
 from paramreg.errors import ParamregError, UnknownNameError, did_you_mean, listing
-from paramreg.graph import Array, TensorType, Versions
+from paramreg.graph import Array, Graph, Op, TensorType, Versions
 from paramreg.graph.interrupts import interrupt_deferred
 from paramreg.init.base import init_ops
 from paramreg.model.builder import NetBuilder
 from paramreg.model.usage import Usage
 from paramreg.ops.context import Environment
-from paramreg.passes.caches import with_empty_caches
 from paramreg.registry import Registry
 from paramreg.registry.registry import attached
 from paramreg.runtime.cells import Store
@@ -39,7 +38,7 @@ class Call:
     ) -> None:
         graph, versions = builder.graph(), builder.versions()
         local = attached(registry, Usage).group.localize(graph, registry.blobs)
-        local, unfed = with_empty_caches(local, builder.input_types.keys() - fed)
+        local, unfed = _with_empty_caches(local, builder.input_types.keys() - fed)
         if local is not graph:
             graph, versions = local, Versions(local.ops)
         own = set(registry.blobs if builder.registry is None else builder.stored_types())
@@ -101,6 +100,22 @@ class Call:
             store.cells.update(trial.cells)
             store.random_runs += trial.random_runs
         return results
+
+
+def _with_empty_caches(graph: Graph, absent: Container[str]) -> tuple[Graph, list[str]]:
+    """The net with its `absent` caches, such as those of attention, made empty, and their names.
+
+    Each is cut from what is appended to it, since only that tells the size of the batch.
+    """
+    ops, unfed = [], []
+    for op in graph.ops:
+        if op.type == "Concat" and op.args.get("paramreg_cache") and op.inputs[0] in absent:
+            axis = op.args["axis"]
+            window = {"starts": (0,) * (axis + 1), "ends": (*(-1,) * axis, 0)}
+            ops.append(Op("Slice", op.inputs[1:], op.inputs[:1], window, op.site))
+            unfed.append(op.inputs[0])
+        ops.append(op)
+    return graph.holding(tuple(ops)) if unfed else graph, unfed
 
 
 def _empty(kind: TensorType) -> Array:

@@ -1,5 +1,6 @@
 """Copy-on-write storage for values that outlive a run."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,6 @@ import numpy as np
 from paramreg.arrays import read_only
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
-from paramreg.runtime.allocator import keep_freed_memory
 
 
 class _Lease:
@@ -105,7 +105,7 @@ class Store:
     """Cells by name, and whether a run was interrupted amid changing them."""
 
     def __init__(self) -> None:
-        keep_freed_memory()
+        _keep_freed_memory()
         self.cells: dict[str, Cell] = {}
         self.torn = False
         #: How many runs have drawn random numbers.
@@ -118,3 +118,15 @@ class Store:
                 "This workspace is torn: a run was interrupted amid its updates, so some "
                 "parameters have stepped and others have not. Load a checkpoint into it."
             )
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Make glibc reuse buffers of up to 32 MiB, where it would return them to the system.
+
+    A training step frees and allocates the same sizes each time, and fresh pages cost it up to a
+    third of its time. glibc raises its thresholds to the size of the largest block that was freed
+    (see M_MMAP_THRESHOLD in mallopt(3)), so freeing one untouched block is enough. Other
+    allocators are not affected.
+    """
+    np.empty(31 << 20, np.uint8)

@@ -10,11 +10,11 @@ from paramreg.checkpoints.files import PathLike
 from paramreg.errors import FormatError, expect, listing
 from paramreg.formats.nets import detectron, net_file, predictor
 from paramreg.formats.nets.discovery import build_model
-from paramreg.formats.nets.memory_estimate import memory_estimate
 from paramreg.formats.nets.net_file import NetFile
 from paramreg.graph import Graph, Versions
 from paramreg.model import ModelHelper, manifest
 from paramreg.ops.control.captures import with_captures
+from paramreg.passes.shapes import memory_estimate
 from paramreg.proto import schema
 from paramreg.runtime import Workspace
 

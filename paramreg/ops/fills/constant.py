@@ -22,12 +22,7 @@ from paramreg.ops.arguments import DTypeCode, Ints
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
-from paramreg.ops.shapes import (
-    Tensor,
-    require,
-    require_integer_vector,
-    same_dtype,
-)
+from paramreg.ops.shapes import Tensor, require, require_integer_vector, same_dtype
 
 
 def aligned(make: Callable[[int, DType], Array], size: int, dtype: DType) -> Array:
@@ -145,9 +140,8 @@ class ConstantFill(_Valued, ElementwiseFill):
 
     def elements(self, context: Context, shape: Ints, start: int, stop: int) -> Array:
         if self.value == 0 and math.copysign(1, self.value) > 0:
-            return aligned(
-                np.zeros, stop - start, self.result_dtype()
-            )  # Untouched pages cost no memory.
+            # Untouched pages cost no memory.
+            return aligned(np.zeros, stop - start, self.result_dtype())
         return np.full(stop - start, self.value, self.result_dtype())
 
     @classmethod

@@ -10,7 +10,7 @@ from paramreg.arrays import FLOAT16, FLOAT32, FLOAT64, STRING, as_dtype, byte_st
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, Op
 from paramreg.ops.arguments import DTypeCode, Ints, dtype_code
-from paramreg.ops.base import register_op
+from paramreg.ops.base import define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
 from paramreg.ops.fills.constant import Fill
@@ -81,32 +81,10 @@ class GivenTensorDoubleFill(GivenTensorFill):
     holds = "float64"
 
 
-@register_op
-class GivenTensorIntFill(GivenTensorFill):
-    """The given `values` as int32."""
-
-    holds = "int32"
-
-
-@register_op
-class GivenTensorInt16Fill(GivenTensorFill):
-    """The given `values` as int16."""
-
-    holds = "int16"
-
-
-@register_op
-class GivenTensorInt64Fill(GivenTensorFill):
-    """The given `values` as int64."""
-
-    holds = "int64"
-
-
-@register_op
-class GivenTensorBoolFill(GivenTensorFill):
-    """The given `values` as booleans."""
-
-    holds = "bool"
+define("GivenTensorIntFill", "The given `values` as int32.", GivenTensorFill, holds="int32")
+define("GivenTensorInt16Fill", "The given `values` as int16.", GivenTensorFill, holds="int16")
+define("GivenTensorInt64Fill", "The given `values` as int64.", GivenTensorFill, holds="int64")
+define("GivenTensorBoolFill", "The given `values` as booleans.", GivenTensorFill, holds="bool")
 
 
 @register_op
@@ -166,16 +144,9 @@ _DIRECT = {
 def given_ops(name: str, value: Array, temporary: str) -> list[Op]:
     """Operators that make exactly `value` in the blob `name`, some by way of `temporary`."""
     dtype, shape = value.dtype, value.shape
-    if dtype == FLOAT16:
-        return [
-            *given_ops(temporary, value.astype(FLOAT32), ""),
-            conversion(temporary, name, dtype),
-        ]
-    if dtype.name in ("int8", "uint16"):
-        return [
-            *given_ops(temporary, value.astype("int32"), ""),
-            conversion(temporary, name, dtype),
-        ]
+    if dtype == FLOAT16 or dtype.name in ("int8", "uint16"):
+        wide = value.astype(FLOAT32 if dtype == FLOAT16 else "int32")
+        return [*given_ops(temporary, wide, ""), conversion(temporary, name, dtype)]
     args: dict[str, Any] = {"shape": shape, "values": value.reshape(-1)}
     kind = _DIRECT.get(dtype.name)
     if kind is None:

@@ -9,7 +9,7 @@ import numpy as np
 from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, TensorType
-from paramreg.ops.base import KeepsDtype, Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.math.broadcasting import Binary, sum_to
@@ -24,7 +24,7 @@ class _Arithmetic(Binary, KeepsDtype):
         return Tensor(self.result_shape(a.shape, b.shape), require_numbers(a, b))
 
     def run(self, a: Array, b: Array) -> Any:
-        return self.function(a, self.aligned(b, a.ndim) if self.broadcast else b)
+        return self.function(a, self.aligned(b, a.ndim))
 
     def records(self, *inputs: TensorType) -> bool:
         return isinstance(self.function, np.ufunc) and inputs[0].admits(inputs[1])
@@ -52,18 +52,8 @@ class Add(_Arithmetic):
         return [g.grad() if self.is_full(g, side) else summed[side] for side in (0, 1)]
 
 
-@register_op
-class Sub(_Arithmetic):
-    """A − B."""
-
-    function = np.subtract
-
-
-@register_op
-class Mul(_Arithmetic):
-    """A · B, element by element."""
-
-    function = np.multiply
+define("Sub", "A − B.", _Arithmetic, function=np.subtract)
+define("Mul", "A · B, element by element.", _Arithmetic, function=np.multiply)
 
 
 @register_op

@@ -7,11 +7,10 @@ import numpy as np
 
 from paramreg.arrays import BOOL
 from paramreg.graph import Array, DType
-from paramreg.ops.base import Operator, register_op
+from paramreg.ops.base import Operator, define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.math.broadcasting import Binary
-from paramreg.ops.math.elementwise import define
 from paramreg.ops.shapes import (
     Tensor,
     require,

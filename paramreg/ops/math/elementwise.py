@@ -8,15 +8,10 @@ import numpy as np
 
 from paramreg import kernels
 from paramreg.graph import Array, TensorType
-from paramreg.ops.base import KeepsDtype, Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.shapes import (
-    Tensor,
-    require_float,
-    require_numbers,
-    same_shape,
-)
+from paramreg.ops.shapes import Tensor, require_float, require_numbers, same_shape
 
 #: Elements per block: a few float32 blocks fit in a core's cache.
 BLOCK = 1 << 15
@@ -43,12 +38,6 @@ def masked(values: Array, mask: Any) -> Any:
 def nonzero(g: Backward, blob: str) -> str:
     """One of the node's blobs, with ones in place of its zeros."""
     return str(g.Where([g.EQ([blob, g.filled(blob, 0)]), g.filled(blob, 1), blob]))
-
-
-def define(name: str, summary: str, *bases: type[Operator], **members: Any) -> Any:
-    """Register an operator that is made of `bases`, in the module of the last one."""
-    members = {"__doc__": summary, "__module__": bases[-1].__module__, **members}
-    return register_op(type(name, bases, members))
 
 
 def define_gradient(forward: type[Operator], mixin: type[Operator], inputs: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.ops.base import register_op
+from paramreg.ops.base import define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.math.elementwise import Term, Unary, masked, unary
@@ -153,30 +153,9 @@ class _Steps(Unary):
         return [None]
 
 
-@register_op
-class Sign(_Steps):
-    """−1, 0 or 1, by the sign of X."""
-
-    takes_integers = True
-
-    def forward(self, x: Array) -> Any:
-        return np.sign(x)
-
-
-@register_op
-class Floor(_Steps):
-    """X rounded down."""
-
-    def forward(self, x: Array) -> Any:
-        return np.floor(x)
-
-
-@register_op
-class Ceil(_Steps):
-    """X rounded up."""
-
-    def forward(self, x: Array) -> Any:
-        return np.ceil(x)
+define("Sign", "−1, 0 or 1, by the sign of X.", _Steps, forward=np.sign, takes_integers=True)
+define("Floor", "X rounded down.", _Steps, forward=np.floor)
+define("Ceil", "X rounded up.", _Steps, forward=np.ceil)
 
 
 @register_op

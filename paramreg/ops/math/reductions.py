@@ -10,10 +10,10 @@ from paramreg.arrays import FLOAT32, INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, TensorType
 from paramreg.ops.arguments import Ints
-from paramreg.ops.base import register_op
+from paramreg.ops.base import define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.math.elementwise import define, define_gradient, masked, nonzero
+from paramreg.ops.math.elementwise import define_gradient, masked, nonzero
 from paramreg.ops.math.statistics import (
     Average,
     L1Norm,

@@ -9,11 +9,11 @@ import numpy as np
 from paramreg import kernels
 from paramreg.errors import ParamregError
 from paramreg.graph import Array
-from paramreg.ops.base import KeepsDtype, Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.math.broadcasting import Aligned, sum_to
-from paramreg.ops.math.elementwise import blocks, define, masked
+from paramreg.ops.math.elementwise import blocks, masked
 from paramreg.ops.shapes import Tensor, count, require, require_float, require_numbers, same_shape
 
 

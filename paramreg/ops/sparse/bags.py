@@ -8,7 +8,7 @@ import numpy as np
 from paramreg.arrays import FLOAT16, FLOAT32, INT32, INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, GradientSlice
-from paramreg.ops.base import KeepsDtype, Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
 from paramreg.ops.emit import Backward, Gradients
@@ -232,36 +232,14 @@ class _Spreading(KeepsDtype):
         return [g.add("LengthsMean" if self.mean else "LengthsSum", [g.grad(), g.inputs[1]])]
 
 
-@register_op
-class LengthsSumGradient(_Spreading):
-    """The gradient of LengthsSum."""
-
-
-@register_op
-class LengthsIndicesInGradientSumGradient(_Spreading):
-    """The gradient of LengthsSum, as Caffe2 writes it."""
-
-
-@register_op
-class SparseLengthsIndicesInGradientSumGradient(_Spreading):
-    """The values of the sparse gradient of SparseLengthsSum."""
-
-
-@register_op
-class LengthsMeanGradient(_Spreading):
-    """The gradient of LengthsMean."""
-
-    mean = True
-
-
-@register_op
-class LengthsIndicesInGradientMeanGradient(LengthsMeanGradient):
-    """The gradient of LengthsMean, as Caffe2 writes it."""
-
-
-@register_op
-class SparseLengthsIndicesInGradientMeanGradient(LengthsMeanGradient):
-    """The values of the sparse gradient of SparseLengthsMean."""
+for _kind in ("Sum", "Mean"):
+    _name = f"Lengths{_kind}"
+    for _family, _summary in {
+        "Lengths": f"The gradient of {_name}.",
+        "LengthsIndicesInGradient": f"The gradient of {_name}, as Caffe2 writes it.",
+        "SparseLengthsIndicesInGradient": f"The values of the sparse gradient of Sparse{_name}.",
+    }.items():
+        define(f"{_family}{_kind}Gradient", _summary, _Spreading, mean=_kind == "Mean")
 
 
 @register_op

@@ -8,7 +8,7 @@ from paramreg.arrays import FLOAT16, FLOAT32, STRING, as_dtype, is_float
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType
 from paramreg.ops.arguments import DTypeCode, dtype_code
-from paramreg.ops.base import KeepsDtype, Operator, register_op
+from paramreg.ops.base import KeepsDtype, Operator, define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import Tensor, require
@@ -40,14 +40,23 @@ class _DeviceCopy(_Identity):
         yield case(draw.floats(*draw.shape()), caffe2="nothing")  # Caffe2 needs a GPU for it.
 
 
-@register_op
-class Copy(_Identity):
-    """X under another name."""
-
-
-@register_op
-class Alias(_Identity):
-    """X under another name, like Copy."""
+define("Copy", "X under another name.", _Identity)
+define("Alias", "X under another name, like Copy.", _Identity)
+define(
+    "EnsureDense",
+    "X, with a gradient that is dense even if only lookups use the output.",
+    _Identity,
+)
+define("EnsureCPUOutput", "X, which is on the CPU already.", _Identity)
+define("CopyFromCPUInput", "X, which stays on the CPU.", _Identity)
+define(
+    "CopyCPUToGPU", "X, which stays on the CPU, so that nets written for a GPU run.", _DeviceCopy
+)
+define(
+    "CopyGPUToCPU",
+    "X, which is on the CPU already, so that nets written for a GPU run.",
+    _DeviceCopy,
+)
 
 
 @register_op
@@ -60,31 +69,6 @@ class AliasWithName(_Identity):
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
         yield case(draw.floats(*draw.shape()), name="boxes", is_backward=draw.dim(0, 1))
-
-
-@register_op
-class EnsureDense(_Identity):
-    """X, with a gradient that is dense even if only lookups use the output."""
-
-
-@register_op
-class EnsureCPUOutput(_Identity):
-    """X, which is on the CPU already."""
-
-
-@register_op
-class CopyFromCPUInput(_Identity):
-    """X, which stays on the CPU."""
-
-
-@register_op
-class CopyCPUToGPU(_DeviceCopy):
-    """X, which stays on the CPU, so that nets written for a GPU run."""
-
-
-@register_op
-class CopyGPUToCPU(_DeviceCopy):
-    """X, which is on the CPU already, so that nets written for a GPU run."""
 
 
 @register_op

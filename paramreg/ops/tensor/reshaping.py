@@ -24,7 +24,12 @@ from paramreg.ops.shapes import (
 )
 
 
-class _Reshaping(KeepsDtype):
+class _SameElements(KeepsDtype):
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.ResizeLike([g.grad(), g.inputs[0]])]
+
+
+class _Reshaping(_SameElements):
     """A family whose members differ only in how the new shape follows from the old."""
 
     def new_shape(self, old: Shape) -> Shape:
@@ -36,9 +41,6 @@ class _Reshaping(KeepsDtype):
 
     def run(self, x: Array) -> Array:
         return x.reshape(cast(Ints, self.new_shape(x.shape)))
-
-    def gradient(self, g: Backward) -> Gradients:
-        return [g.ResizeLike([g.grad(), g.inputs[0]])]
 
 
 def resolve_shape(old: Shape, wish: Any) -> Any:
@@ -67,7 +69,7 @@ def resolve_shape(old: Shape, wish: Any) -> Any:
 
 
 @register_op
-class Reshape(KeepsDtype):
+class Reshape(_SameElements):
     """X in the `shape` of the argument or second input. 0 keeps a size; -1 takes what is left."""
 
     inputs = "X shape:index?"
@@ -91,9 +93,6 @@ class Reshape(KeepsDtype):
             return y, None
         return y, np.array(x.shape, INT64 if shape is None else shape.dtype)
 
-    def gradient(self, g: Backward) -> Gradients:
-        return [g.ResizeLike([g.grad(), g.inputs[0]])]
-
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
         a, b, c = draw.shape(3)
@@ -113,7 +112,7 @@ def shaped_by(shape: Tensor, dtype: DType, least_rank: int = 0) -> TensorType:
 
 
 @register_op
-class ResizeLike(KeepsDtype):
+class ResizeLike(_SameElements):
     """X in the shape of the second input."""
 
     inputs = "X like"
@@ -124,9 +123,6 @@ class ResizeLike(KeepsDtype):
 
     def run(self, x: Array, like: Array) -> Array:
         return x.reshape(like.shape)
-
-    def gradient(self, g: Backward) -> Gradients:
-        return [g.ResizeLike([g.grad(), g.inputs[0]])]
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:

@@ -8,7 +8,7 @@ import numpy as np
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.graph import Array, Dim, Shape
 from paramreg.ops.arguments import Ints
-from paramreg.ops.base import Operator, register_op
+from paramreg.ops.base import Operator, define
 from paramreg.ops.shapes import Tensor, require
 
 #: The values of `legacy_pad`.
@@ -221,9 +221,4 @@ def register_ranks(forward: type[Strided], backward: type[Strided]) -> None:
     for rank in (1, 2, 3):
         name = f"{forward.__name__}{rank}D"
         for base, alias in ((forward, name), (backward, f"{name}Gradient")):
-            members = {
-                "__doc__": f"{base.__name__} in {rank}-D.",
-                "__module__": base.__module__,
-                "spatial_rank": rank,
-            }
-            register_op(type(alias, (base,), members))
+            define(alias, f"{base.__name__} in {rank}-D.", base, spatial_rank=rank)

@@ -1,12 +1,12 @@
 """Rearranging the channels of images."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from paramreg.graph import Array
-from paramreg.ops.base import Operator, register_op
+from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.shapes import Tensor, require
@@ -69,7 +69,7 @@ class ChannelShuffleGradient(_Shuffle):
         return self.transposed(dy, (self.split(dy.shape)[1] // self.group, self.group))
 
 
-class _Reorder(Operator):
+class _Reorder(KeepsDtype):
     #: Where the channel axis is, and where it goes.
     move: ClassVar[tuple[int, int]]
     inverse: ClassVar[str]
@@ -79,9 +79,6 @@ class _Reorder(Operator):
         shape = list(x.shape)
         shape.insert(self.move[1] % x.rank, shape.pop(self.move[0]))
         return Tensor(tuple(shape), x.dtype)
-
-    def infer_dtypes(self, *dtypes: Any) -> Sequence[Any]:
-        return dtypes
 
     def run(self, x: Array) -> Array:
         return np.moveaxis(x, *self.move)

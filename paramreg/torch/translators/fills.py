@@ -5,13 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from paramreg.formats.translation import CONSTANT_FILLS, GIVEN_FILLS
 from paramreg.torch.source import Code, Node, Numbers, callable_in_source, dtype_of, writes
-
-CONSTANT_FILLS = "ConstantFill Float16ConstantFill"
-GIVEN_FILLS = (
-    "GivenBytesFill GivenTensorBoolFill GivenTensorByteStringToUInt8Fill GivenTensorDoubleFill "
-    "GivenTensorFill GivenTensorInt16Fill GivenTensorInt64Fill GivenTensorIntFill"
-)
 
 
 def _shape(node: Node) -> str:

@@ -8,16 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paramreg.formats.translation import with_ranks
 from paramreg.ops.arguments import Ints
 from paramreg.ops.vision.geometry import ROUND_UP, SAME, Axis
 from paramreg.torch.source import Node, Numbers, callable_in_source, formulas, translates, writes
 from paramreg.torch.translators.layout import channels_first, in_order, trailed
 
 formulas({"NHWC2NCHW": "{0}.movedim(-1, 1)", "NCHW2NHWC": "{0}.movedim(1, -1)"})
-
-
-def _ranks(name: str) -> str:
-    return f"{name} {name}1D {name}2D {name}3D"
 
 
 def _axes(
@@ -46,7 +43,7 @@ def _function(name: str, x: Tensor) -> Any:
     return getattr(F, f"{name}{x.ndim - 2}d")
 
 
-@writes(_ranks("Conv"))
+@writes(with_ranks("Conv"))
 def _conv(node: Node) -> str:
     """Where PyTorch's own function will do, the source says so."""
     op, n = node.op, len(node.inputs[1].type.shape or ()) - 2
@@ -107,7 +104,7 @@ def conv_transpose(
     return in_order(y if b is None else y + trailed(b, x.ndim - 1), order)
 
 
-@translates(_ranks("MaxPool"))
+@translates(with_ranks("MaxPool"))
 def max_pool(
     x: Tensor,
     *,
@@ -127,7 +124,7 @@ def max_pool(
     return in_order(_function("max_pool", x)(x, kernels, strides or 1, heads or 0), order)
 
 
-@translates(_ranks("AveragePool"))
+@translates(with_ranks("AveragePool"))
 def avg_pool(
     x: Tensor,
     *,

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paramreg.formats.translation import BAGS
 from paramreg.torch.source import Node, Numbers, formulas, translates
 from paramreg.torch.translators.layout import trailed, widened
 
@@ -59,11 +60,7 @@ def _segment_sums(rows: Tensor, ids: Tensor, count: int) -> Tensor:
     return zeros.index_add(0, ids.flatten().long(), wide.reshape((ids.numel(), *tail)))
 
 
-@translates(
-    "LengthsSum LengthsMean LengthsWeightedSum "
-    "SparseLengthsSum SparseLengthsMean SparseLengthsWeightedSum",
-    sparse_grad=_sparse_grad,
-)
+@translates(BAGS, sparse_grad=_sparse_grad)
 def bags(
     data: Tensor,
     *rest: Tensor,

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paramreg.formats.translation import REDUCTIONS
 from paramreg.ops.arguments import Ints
 from paramreg.ops.math.broadcasting import placed
 from paramreg.torch.source import Node, Numbers, formulas, translates
@@ -19,16 +20,8 @@ formulas(
     }
 )
 _STATISTICS = {
-    name: statistic
-    for statistic, names in {
-        "sum": "ReduceSum ReduceFrontSum ReduceBackSum SumElements",
-        "mean": "ReduceMean ReduceFrontMean ReduceBackMean",
-        "max": "ReduceMax ReduceFrontMax ReduceBackMax RowwiseMax ColwiseMax",
-        "min": "ReduceMin",
-        "l1": "ReduceL1",
-        "l2": "ReduceL2",
-        "squares": "SumSqrElements",
-    }.items()
+    name: "squares" if statistic == "SumSquare" else statistic.lower()
+    for statistic, names in REDUCTIONS.items()
     for name in names.split()
 }
 #: More axes than a tensor has.
@@ -45,7 +38,7 @@ def _axes(node: Node) -> Ints | None:
 
 @translates(
     " ".join(_STATISTICS),
-    statistic=lambda node: _STATISTICS[node.source.type].replace("mean", "sum"),
+    statistic=lambda node: _STATISTICS[node.source.type],
     axes=_axes,
     keep=lambda node: node.op.keeps_axes(),
 )

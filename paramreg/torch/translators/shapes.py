@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paramreg.formats.translation import COPIES
 from paramreg.ops.arguments import Ints
 from paramreg.ops.tensor.reshaping import resolve_shape
 from paramreg.ops.tensor.slicing import python_bound
@@ -18,10 +19,6 @@ from paramreg.torch.source import (
     writes,
 )
 
-COPIES = (
-    "Alias AliasWithName Copy CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU CopyOnDeviceLike "
-    "EnsureCPUOutput EnsureDense"
-)
 formulas(
     {
         COPIES: "{0}",

@@ -12,16 +12,9 @@ from collections.abc import Callable
 import numpy as np
 
 from paramreg.arrays import INT32, INT64
-from paramreg.torch.source import (
-    NUMBERS,
-    Node,
-    Numbers,
-    Writer,
-    callable_in_source,
-    writes,
-)
-from paramreg.torch.translators.fills import CONSTANT_FILLS, GIVEN_FILLS
-from paramreg.torch.translators.shapes import COPIES, subscript
+from paramreg.formats.translation import CONSTANT_FILLS, COPIES, GIVEN_FILLS
+from paramreg.torch.source import NUMBERS, Node, Numbers, Writer, callable_in_source, writes
+from paramreg.torch.translators.shapes import subscript
 
 #: A constant with more elements is data, not a shape.
 _LONGEST = 32

@@ -44,8 +44,3 @@ def _if(g: Builder, op: Any, *inputs: Value) -> Results:
         zip(names, g.nodes("If", inputs[:1], dtypes, then_branch=then, else_branch=otherwise))
     )
     return [*(results.get(name) or _nothing(g) for name in op.paramreg_writes), _nothing(g)]
-
-
-@translates("IsEmpty")
-def _is_empty(g: Builder, op: Any, x: Value) -> Results:
-    return x.Size().Equal(0)

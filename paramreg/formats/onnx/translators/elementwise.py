@@ -2,36 +2,40 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 from paramreg.arrays import BOOL, INT32, INT64, count, is_float
 from paramreg.formats.onnx.builder import Builder, Value
-from paramreg.formats.onnx.translators.table import Results, family, translates
+from paramreg.formats.onnx.translators.table import Results, family, formulas, translates
 
 _SAME_NAME = (
     "Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Floor IsNaN Log Not Reciprocal Relu Sigmoid Sign Sin "
     "Sinh Softplus Softsign Sqrt Tan Tanh"
 )
-_FORMULAS: dict[str, Callable[[Any, Value], Value]] = {
-    "Negative": lambda op, x: x.Neg(),
-    "Sqr": lambda op, x: x * x,
-    "Cube": lambda op, x: x * x * x,
-    "Cbrt": lambda op, x: x.Sign() * x.Abs().Pow(1 / 3),
-    "Rsqrt": lambda op, x: x.Sqrt().Reciprocal(),
-    "Scale": lambda op, x: x * op.scale,
-    "Clip": lambda op, x: x.Clip(op.min, op.max),
-    "ReplaceNaN": lambda op, x: x.IsNaN().where(op.value, x),
-    "Swish": lambda op, x: x * x.Sigmoid(),
-    "Mish": lambda op, x: x * x.Softplus().Tanh(),
-    "ReluN": lambda op, x: x.Clip(0, op.n),
-    "ThresholdedRelu": lambda op, x: x.Greater(op.alpha).where(x, 0),
-    "LeakyRelu": lambda op, x: x.LeakyRelu(alpha=op.alpha),
-    "Elu": lambda op, x: x.Elu(alpha=op.alpha),
-    "Selu": lambda op, x: x.Selu(alpha=op.alpha, gamma=op.scale),
-    "HardSigmoid": lambda op, x: x.HardSigmoid(alpha=op.alpha, beta=op.beta),
-    "Mod": lambda op, x: _remainder(x.cast(INT64), op.divisor, op.sign_follow_divisor),
-}
+formulas({name: lambda op, x, kind=name: x.g.node(kind, x) for name in _SAME_NAME.split()})
+formulas(
+    {
+        "Negative": lambda op, x: x.Neg(),
+        "Sqr": lambda op, x: x * x,
+        "Cube": lambda op, x: x * x * x,
+        "Cbrt": lambda op, x: x.Sign() * x.Abs().Pow(1 / 3),
+        "Rsqrt": lambda op, x: x.Sqrt().Reciprocal(),
+        "Scale": lambda op, x: x * op.scale,
+        "Clip": lambda op, x: x.Clip(op.min, op.max),
+        "ReplaceNaN": lambda op, x: x.IsNaN().where(op.value, x),
+        "Swish": lambda op, x: x * x.Sigmoid(),
+        "Mish": lambda op, x: x * x.Softplus().Tanh(),
+        "ReluN": lambda op, x: x.Clip(0, op.n),
+        "ThresholdedRelu": lambda op, x: x.Greater(op.alpha).where(x, 0),
+        "LeakyRelu": lambda op, x: x.LeakyRelu(alpha=op.alpha),
+        "Elu": lambda op, x: x.Elu(alpha=op.alpha),
+        "Selu": lambda op, x: x.Selu(alpha=op.alpha, gamma=op.scale),
+        "HardSigmoid": lambda op, x: x.HardSigmoid(alpha=op.alpha, beta=op.beta),
+        "Mod": lambda op, x: _remainder(x.cast(INT64), op.divisor, op.sign_follow_divisor),
+        "NE": lambda op, a, b: a.Equal(_aligned(op, a, b)).Not(),
+        "Pow": lambda op, a, b=None: a.Pow(op.exponent if b is None else _aligned(op, a, b)),
+    }
+)
 _BINARY = {
     **{name: name for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")},
     "EQ": "Equal",
@@ -40,16 +44,6 @@ _BINARY = {
     "GT": "Greater",
     "GE": "GreaterOrEqual",
 }
-
-
-@family({name: name for name in _SAME_NAME.split()})
-def _function(kind: str, g: Builder, op: Any, x: Value) -> Results:
-    return g.node(kind, x)
-
-
-@family(_FORMULAS)
-def _formula(formula: Callable[[Any, Value], Value], g: Builder, op: Any, x: Value) -> Results:
-    return formula(op, x)
 
 
 def _remainder(x: Value, divisor: int, follows_divisor: bool) -> Value:
@@ -111,16 +105,6 @@ def _binary(kind: str, g: Builder, op: Any, a: Value, b: Value) -> Results:
     if a.dtype == BOOL and kind.startswith(("Less", "Greater")):
         a, b = a.cast(INT32), b.cast(INT32)
     return g.node(kind, a, _aligned(op, a, b))
-
-
-@translates("NE")
-def _not_equal(g: Builder, op: Any, a: Value, b: Value) -> Results:
-    return a.Equal(_aligned(op, a, b)).Not()
-
-
-@translates("Pow")
-def _power(g: Builder, op: Any, a: Value, b: Value | None = None) -> Results:
-    return a.Pow(op.exponent if b is None else _aligned(op, a, b))
 
 
 @translates("Where")

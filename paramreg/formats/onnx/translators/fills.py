@@ -5,6 +5,7 @@ from typing import Any
 from paramreg.arrays import FLOAT32, INT64, is_float
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, translates
+from paramreg.formats.translation import CONSTANT_FILLS, GIVEN_FILLS
 
 
 def _shape(g: Builder, op: Any, like: Value | None) -> Value:
@@ -13,7 +14,7 @@ def _shape(g: Builder, op: Any, like: Value | None) -> Value:
     return g.vector(like.cast(INT64) if op.input_as_shape else like.dims(), *op.extra_shape)
 
 
-@translates("ConstantFill Float16ConstantFill")
+@translates(CONSTANT_FILLS)
 def _constant(
     g: Builder, op: Any, like: Value | None = None, value: Value | None = None
 ) -> Results:
@@ -22,11 +23,7 @@ def _constant(
     return value.scalar().Expand(_shape(g, op, like))
 
 
-@translates(
-    "GivenBytesFill GivenTensorBoolFill GivenTensorByteStringToUInt8Fill GivenTensorDoubleFill "
-    "GivenTensorFill GivenTensorInt16Fill GivenTensorInt64Fill GivenTensorIntFill "
-    "GivenTensorStringFill"
-)
+@translates(f"{GIVEN_FILLS} GivenTensorStringFill")
 def _given(g: Builder, op: Any, like: Value | None = None) -> Results:
     if like is None:
         return g.constant(op.flat.reshape(op.shape), op.result_dtype())

@@ -5,7 +5,7 @@ from typing import Any
 
 from paramreg.arrays import FLOAT32, INT64
 from paramreg.formats.onnx.builder import Builder, Value
-from paramreg.formats.onnx.translators.table import Results, translates
+from paramreg.formats.onnx.translators.table import Results, formulas, translates
 
 
 def _moved(x: Value, order: Sequence[int]) -> Value:
@@ -22,14 +22,13 @@ def in_order(y: Value, order: str, rank: int) -> Value:
     return y if order == "NCHW" else y.Transpose(perm=[0, *range(2, rank), 1])
 
 
-@translates("NHWC2NCHW")
-def _to_channels_first(g: Builder, op: Any, x: Value) -> Results:
-    return channels_first(x, "NHWC")
-
-
-@translates("NCHW2NHWC")
-def _to_channels_last(g: Builder, op: Any, x: Value) -> Results:
-    return in_order(x, "NHWC", x.rank)
+formulas(
+    {
+        "NHWC2NCHW": lambda op, x: channels_first(x, "NHWC"),
+        "NCHW2NHWC": lambda op, x: in_order(x, "NHWC", x.rank),
+        "UpsampleNearest": lambda op, x: _repeated(x, [*[1] * (x.rank - 2), op.scale, op.scale]),
+    }
+)
 
 
 def _spatial_axes(op: Any) -> list[int]:
@@ -60,11 +59,6 @@ def _resize(g: Builder, op: Any, x: Value, scales: Value | None = None) -> Resul
         sources = g.arange(size.cast(FLOAT32) * factor).cast(FLOAT32) / factor
         y = y.Gather(sources.cast(INT64).Min(size - 1), axis=axis)
     return y
-
-
-@translates("UpsampleNearest")
-def _upsample_nearest(g: Builder, op: Any, x: Value) -> Results:
-    return _repeated(x, [*[1] * (x.rank - 2), op.scale, op.scale])
 
 
 @translates("UpsampleBilinear", widen=True)

@@ -5,7 +5,8 @@ from typing import Any
 from paramreg.arrays import INT32, INT64
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.reductions import averaged
-from paramreg.formats.onnx.translators.table import Results, translates
+from paramreg.formats.onnx.translators.table import Results, formulas, translates
+from paramreg.formats.translation import BAGS
 
 
 def _scattered(target: Value, ids: Value, rows: Value, reduction: str) -> Value:
@@ -36,14 +37,15 @@ def _gather(g: Builder, op: Any, table: Value, ids: Value) -> Results:
     return table.Gather(ids if ids.dtype == INT32 else ids.cast(INT64), axis=op.axis)
 
 
-@translates("BatchPermutation")
-def _permute_rows(g: Builder, op: Any, x: Value, ids: Value) -> Results:
-    return x.Gather(ids.cast(INT64))
-
-
-@translates("OneHot")
-def _one_hot(g: Builder, op: Any, ids: Value, size: Value) -> Results:
-    return ids.cast(INT64).Unsqueeze([1]).Equal(g.arange(size))
+formulas(
+    {
+        "BatchPermutation": lambda op, x, ids: x.Gather(ids.cast(INT64)),
+        "OneHot": lambda op, ids, size: ids.cast(INT64).Unsqueeze([1]).Equal(ids.g.arange(size)),
+        "LengthsToSegmentIds": lambda op, lengths: _bag_numbers(lengths),
+        "UnsortedSegmentSum": lambda op, x, ids: _segment_sums(x, ids, _segment_count(op, ids)),
+        "ScatterAssign": lambda op, data, ids, slices: _scattered(data, ids, slices, "none"),
+    }
+)
 
 
 @translates("ReversePackedSegs")
@@ -57,10 +59,7 @@ def _unique(g: Builder, op: Any, ids: Value) -> Results:
     return distinct, places
 
 
-@translates(
-    "LengthsSum LengthsMean LengthsWeightedSum "
-    "SparseLengthsSum SparseLengthsMean SparseLengthsWeightedSum"
-)
+@translates(BAGS)
 def _bags(g: Builder, op: Any, data: Value, *rest: Value) -> Results:
     lengths, trailing = rest[-1], range(1, data.rank)
     rows = (data.Gather(rest[-2].cast(INT64)) if op.sparse else data).widened()
@@ -70,11 +69,6 @@ def _bags(g: Builder, op: Any, data: Value, *rest: Value) -> Results:
         rows.shaped((None, *data.shape[1:])), _bag_numbers(lengths), lengths.dim(0)
     )
     return averaged(sums, lengths.unsqueeze(trailing)) if op.mean else sums
-
-
-@translates("LengthsToSegmentIds")
-def _segment_ids(g: Builder, op: Any, lengths: Value) -> Results:
-    return _bag_numbers(lengths)
 
 
 @translates("LengthsRangeFill")
@@ -89,11 +83,6 @@ def _segment_count(op: Any, ids: Value) -> Value:
     return ids.g.vector(ids.cast(INT64).flat(), -1).reduce("Max", [0], keep=True) + 1
 
 
-@translates("UnsortedSegmentSum")
-def _unsorted_segment_sum(g: Builder, op: Any, data: Value, ids: Value) -> Results:
-    return _segment_sums(data, ids, _segment_count(op, ids))
-
-
 @translates("UnsortedSegmentMean")
 def _unsorted_segment_mean(g: Builder, op: Any, data: Value, ids: Value) -> Results:
     segments, ones = _segment_count(op, ids), g.full(ids.dims(), 1, INT64).shaped(ids.shape)
@@ -105,11 +94,6 @@ def _unsorted_segment_mean(g: Builder, op: Any, data: Value, ids: Value) -> Resu
 def _to_dense(g: Builder, op: Any, ids: Value, values: Value, *like: Value) -> Results:
     segments = like[0].dim(0) if like and not op.rows else _segment_count(op, ids)
     return _segment_sums(values, ids, segments)
-
-
-@translates("ScatterAssign")
-def _scatter_assign(g: Builder, op: Any, data: Value, ids: Value, slices: Value) -> Results:
-    return _scattered(data, ids, slices, "none")
 
 
 @translates("ScatterWeightedSum", widen=True)

@@ -5,16 +5,7 @@ from typing import Any
 from paramreg.arrays import INT64
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.table import Results, family, translates
-
-_STATISTICS = {
-    "ReduceSum ReduceFrontSum ReduceBackSum SumElements": "Sum",
-    "ReduceMean ReduceFrontMean ReduceBackMean": "Sum",
-    "ReduceMax ReduceFrontMax ReduceBackMax RowwiseMax ColwiseMax": "Max",
-    "ReduceMin": "Min",
-    "ReduceL1": "L1",
-    "ReduceL2": "L2",
-    "SumSqrElements": "SumSquare",
-}
+from paramreg.formats.translation import REDUCTIONS
 
 
 def averaged(total: Value, size: Value) -> Value:
@@ -22,7 +13,7 @@ def averaged(total: Value, size: Value) -> Value:
     return total / size.cast(INT64).Max(1).cast(total.dtype)
 
 
-@family(_STATISTICS, widen=True)
+@family({names: statistic for statistic, names in REDUCTIONS.items()}, widen=True)
 def _reduce(statistic: str, g: Builder, op: Any, x: Value, lengths: Value | None = None) -> Results:
     axes = sorted(op.reduced_axes(x.rank))
     if lengths is None:

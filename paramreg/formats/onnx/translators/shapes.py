@@ -4,41 +4,33 @@ from typing import Any
 
 from paramreg.arrays import BOOL, INT64
 from paramreg.formats.onnx.builder import Builder, Value
-from paramreg.formats.onnx.translators.table import Results, family, translates
+from paramreg.formats.onnx.translators.table import Results, family, formulas, translates
+from paramreg.formats.translation import COPIES
 from paramreg.ops.tensor.slicing import END, python_bound
 
-
-@translates(
-    "Alias AliasWithName Copy CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU CopyOnDeviceLike "
-    "EnsureCPUOutput EnsureDense StopGradient"
+formulas(
+    {
+        f"{COPIES} StopGradient": lambda op, x, *others: x,
+        "Dropout": lambda op, x: (x, x.g.full(x.dims(), True, BOOL)),
+        "Cast": lambda op, x: x.cast(op.dtype),
+        "Shape": lambda op, x: x.Shape().Gather(op.axes) if op.axes else x.Shape(),
+        "Size": lambda op, x: x.Size(),
+        "IsEmpty": lambda op, x: x.Size().Equal(0),
+        "ResizeLike": lambda op, x, like: x.reshape(like.dims()),
+        "Flatten": lambda op, x: x.matrix(op.axis),
+        "FlattenToVec": lambda op, x: x.flat(),
+        "PrependDim": lambda op, x: x.reshape(op.dim_size, x.dim(0) / op.dim_size, x.dims(1)),
+        "MergeDim": lambda op, x: x.reshape(x.dim(0) * x.dim(1), x.dims(2)),
+        "Transpose": lambda op, x: x.Transpose(perm=op.axes or None) if x.rank > 1 else x,
+        "Expand": lambda op, x, shape: x.Expand(shape.cast(INT64).Abs()),
+        "NumpyTile": lambda op, x, repeats: x.Tile(repeats.cast(INT64)),
+    }
 )
-def _unchanged(g: Builder, op: Any, x: Value, *others: Value) -> Results:
-    return x
-
-
-@translates("Dropout")
-def _dropout(g: Builder, op: Any, x: Value) -> Results:
-    return x, g.full(x.dims(), True, BOOL)
-
-
-@translates("Cast")
-def _cast(g: Builder, op: Any, x: Value) -> Results:
-    return x.cast(op.dtype)
 
 
 @translates("FloatToHalf HalfToFloat")
 def _change_precision(g: Builder, op: Any, x: Value) -> Results:
     return (x.Clip(-65504, 65504) if op.args.get("clip") else x).cast(op.target)
-
-
-@translates("Shape")
-def _shape(g: Builder, op: Any, x: Value) -> Results:
-    return x.Shape().Gather(op.axes) if op.axes else x.Shape()
-
-
-@translates("Size")
-def _size(g: Builder, op: Any, x: Value) -> Results:
-    return x.Size()
 
 
 def _reshaped(x: Value, wish: Value) -> Value:
@@ -60,44 +52,9 @@ def _reshape(g: Builder, op: Any, x: Value, shape: Value | None = None) -> Resul
     return x.Reshape(wish, allowzero=int(None not in known)), x.dims()
 
 
-@translates("ResizeLike")
-def _resize_like(g: Builder, op: Any, x: Value, like: Value) -> Results:
-    return x.reshape(like.dims())
-
-
-@translates("Flatten")
-def _flatten(g: Builder, op: Any, x: Value) -> Results:
-    return x.matrix(op.axis)
-
-
-@translates("FlattenToVec")
-def _flatten_to_vector(g: Builder, op: Any, x: Value) -> Results:
-    return x.flat()
-
-
 @family({"Squeeze": "Squeeze", "ExpandDims": "Unsqueeze"})
 def _unit_axes(kind: str, g: Builder, op: Any, x: Value) -> Results:
     return g.node(kind, x, sorted(set(op.dims))) if op.dims else x
-
-
-@translates("PrependDim")
-def _prepend_dim(g: Builder, op: Any, x: Value) -> Results:
-    return x.reshape(op.dim_size, x.dim(0) / op.dim_size, x.dims(1))
-
-
-@translates("MergeDim")
-def _merge_dim(g: Builder, op: Any, x: Value) -> Results:
-    return x.reshape(x.dim(0) * x.dim(1), x.dims(2))
-
-
-@translates("Transpose")
-def _transpose(g: Builder, op: Any, x: Value) -> Results:
-    return x.Transpose(perm=op.axes or None) if x.rank > 1 else x
-
-
-@translates("Expand")
-def _expand(g: Builder, op: Any, x: Value, shape: Value) -> Results:
-    return x.Expand(shape.cast(INT64).Abs())
 
 
 @translates("Tile")
@@ -107,11 +64,6 @@ def _tile(g: Builder, op: Any, x: Value, *given: Value) -> Results:
     tiles, axis = [*given, g.vector(op.default_axis(given))][:2]
     chosen = axis.scalar().cast(INT64).Mod(x.rank).Equal(list(range(x.rank)))
     return x.Tile(chosen.where(tiles.scalar().cast(INT64), 1))
-
-
-@translates("NumpyTile")
-def _numpy_tile(g: Builder, op: Any, x: Value, repeats: Value) -> Results:
-    return x.Tile(repeats.cast(INT64))
 
 
 @translates("Concat DepthConcat")

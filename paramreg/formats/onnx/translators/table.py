@@ -45,6 +45,11 @@ def family(members: Mapping[str, Any], *, widen: bool = False) -> Callable[[Tran
     return register
 
 
+def formulas(table: Mapping[str, Translator]) -> None:
+    """Register translators of one expression, which take only the operator and its inputs."""
+    family(table)(lambda formula, g, op, *inputs: formula(op, *inputs))
+
+
 def translate_ops(g: Builder, ops: Sequence[Op], blobs: dict[str, Value]) -> None:
     """Add the nodes of `ops`, which read from `blobs` and write to it."""
     for op in ops:

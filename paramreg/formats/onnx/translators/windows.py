@@ -8,11 +8,8 @@ from paramreg.errors import ParamregError
 from paramreg.formats.onnx.builder import Builder, Value
 from paramreg.formats.onnx.translators.images import channels_first, in_order
 from paramreg.formats.onnx.translators.table import Results, family, translates
+from paramreg.formats.translation import with_ranks
 from paramreg.ops.vision.geometry import ROUND_UP, SAME, Axis
-
-
-def _ranks(name: str) -> str:
-    return f"{name} {name}1D {name}2D {name}3D"
 
 
 def _axis(op: Any, i: int, size: int | None, kernel: int) -> Axis:
@@ -60,7 +57,7 @@ def _kernels(op: Any, w: Value) -> Sequence[Any]:
     return kernels
 
 
-@translates(_ranks("Conv"))
+@translates(with_ranks("Conv"))
 def _conv(g: Builder, op: Any, x: Value, w: Value, *bias: Value) -> Results:
     x, w = channels_first(x, op.order), channels_first(w, op.order)
     axes = [_axis(op, i, *pair) for i, pair in enumerate(zip(x.shape[2:], _kernels(op, w)))]
@@ -85,7 +82,7 @@ def _conv_transpose(g: Builder, op: Any, x: Value, w: Value, *bias: Value) -> Re
     return in_order(y, op.order, x.rank)
 
 
-@family({_ranks("MaxPool"): "MaxPool", _ranks("AveragePool"): "AveragePool"})
+@family({with_ranks("MaxPool"): "MaxPool", with_ranks("AveragePool"): "AveragePool"})
 def _pool(kind: str, g: Builder, op: Any, x: Value) -> Results:
     x = channels_first(x, op.order)
     if op.global_pooling:
