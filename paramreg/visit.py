@@ -231,6 +231,12 @@ def _partners(first: _Side, other: _Side, number: int) -> dict[str, str]:
             for name in set(ours[key]).intersection(theirs[found])
             if first.arrangements.get(name) != other.arrangements.get(name)
         ]
+    for key, found in forward.items():
+        hows = [
+            side.parameters[own].reparameterization for side, own in ((first, key), (other, found))
+        ]
+        if all(hows) and hows[0] != hows[1]:
+            ties.append(f"{ours[key][0]!r} has {hows[0]} in one, and {hows[1]} in the other.")
     shapes = [
         f"{ours[key][0]!r} has the shapes {first.shape(key)} and {other.shape(found)}."
         for key, found in forward.items()

@@ -1,5 +1,6 @@
 """Loading a checkpoint into a workspace or a module: all is checked before anything changes."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -113,13 +114,14 @@ def load_checkpoint(
             stored = file.table.aliases.get(found[0].file_name, found[0].file_name)
             heirs.setdefault(stored, []).append(name)
             _refuse_other_adapter(file, stored, registry, name)
-    groups = [registry[name].adapters for name in values if wanted is None]
+    groups = [registry[name].adapters for name in values]
     restarted = {name for group in groups if values.keys().isdisjoint(group) for name in group}
     expected = [n for n in registry if not registry[n].is_opaque and (not wanted or n in wanted)]
     missing = [name for name in expected if name not in values and name not in restarted]
     missing = [name for name in missing if not name.endswith(STEP_COUNT)]
 
     _refuse_misfits(file, registry, values, "does not fit the model")
+    _refuse_lost_adapters(file, registry, offers)
     if strict and (missing or (unused and not wanted)):
         _refuse_other_names(file, [spelled[name] for name in missing], unused)
     if missing and not values:
@@ -287,6 +289,21 @@ def _refuse_other_adapter(file: Checkpoint, stored: str, registry: Registry, nam
         ours = registry[owner].reparameterization
         if repr(ours) != theirs:
             raise _Misfit(f"{file.path} holds {stored!r} for {theirs}, but the model has {ours}.")
+
+
+def _refuse_lost_adapters(
+    file: Checkpoint, registry: Registry, offers: Mapping[str, list[_Offer]]
+) -> None:
+    """An adapter belongs to all names of its weight, so all that take the weight need it."""
+    taken = [found[0].stored_name for found in offers.values()] if file.table.adapters else []
+    adapted = {re.sub("_(lora_[ab]|g)$", "", n) for n in taken if n in file.table.adapters}
+    for name, (offer, *_) in offers.items() if adapted else ():
+        stored = file.table.aliases.get(offer.stored_name, offer.stored_name)
+        if stored in adapted and offers.keys().isdisjoint(registry[name].adapters):
+            raise _BrokenTie(
+                f"In {file.path}, {offer.file_name!r} is {stored!r} and has its adapters, "
+                f"but the model keeps {name!r} apart. Tie them, or merge before saving."
+            )
 
 
 def _refuse_misfits(

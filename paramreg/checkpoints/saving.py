@@ -7,7 +7,7 @@ from typing import Any
 from paramreg.arrays import Array
 from paramreg.checkpoints import npz_file, safetensors_file, sharded
 from paramreg.checkpoints.files import PathLike, as_path
-from paramreg.checkpoints.mappings import ArrayValues
+from paramreg.checkpoints.mappings import ArrayValues, OpenCheckpoint
 from paramreg.checkpoints.naming import Rename, chosen, renamer, spellings
 from paramreg.checkpoints.stored import Stored, Table
 from paramreg.collector import without_collector
@@ -121,6 +121,10 @@ def contents(
                 table.views[new] = View.from_data(first, view.to_data())
             elif first is not None and new != first:
                 table.aliases[new] = first
+    if isinstance(ws, OpenCheckpoint):
+        known = ws.file.table
+        table.adapters = {stored_as[n]: how for n, how in known.adapters.items() if n in stored_as}
+        table.tags.update((stored_as[n], tags) for n, tags in known.tags.items() if n in stored_as)
     if not state:
         return tensors, table, snapshot.group
 

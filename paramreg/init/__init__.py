@@ -111,6 +111,12 @@ class Given(Initializer):
         values = convert(values, TensorType(None, dtype), "Given")
         ops.extend(given_ops(str(len(ops)), values, f"{len(ops)}.wide"))
 
+    def below(self, old: int, rows: int) -> "Given":
+        """Internal: for a table that grows to `rows`, if these values are only its new rows."""
+        if self._values.shape[:1] != (rows - old,):
+            return self
+        return Given(np.pad(self._values, [(old, 0), *[(0, 0)] * (self._values.ndim - 1)]))
+
     def transposed(self) -> FirstValue:
         if self._values.ndim != 2:
             raise ShapeError(f"{self!r} is for a transposed view, so it must hold a matrix.")

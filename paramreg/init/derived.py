@@ -137,6 +137,10 @@ def for_new_rows(parameter: Parameter, rows: int, chosen: Initializer | None) ->
     """What draws a parameter at a new size: `chosen`, its own initializer, or else the default."""
     shape = (rows, *parameter.shape[1:])
     dtype = FLOAT32 if parameter.master else parameter.dtype
+    if isinstance(chosen, init.External):
+        raise ParamregError("New rows need values. Resize with another initializer, then assign.")
+    if isinstance(chosen, init.Given):
+        chosen = chosen.below(parameter.shape[0] or 0, rows)
     own = chosen or parameter.original or parameter.initializer
     own = own.master or own
     while isinstance(own, _Derived):

@@ -343,12 +343,21 @@ class NetBuilder:
         """Name an operator that does not fit the parameters as they are now."""
         infer_blobs(self.ops, self._parameter_types() | self.input_types)
 
+    def require_no_written_view(self) -> None:
+        """Name an operator whose output has become a view."""
+        for op in self.ops:
+            for name in filter(self.holds_parameter, op.outputs):
+                self._check_write(op, name, UNKNOWN)
+
     def _followed(self) -> list[Op]:
         def meaning(name: str) -> str:
             return self.meaning(name) if name in self.requested else name
 
         ops = []
         for op in self._ops:
+            if op.reads_stored or any(derived.MARK in name for name in op.inputs):
+                ops.append(op)  # It is lowered, and what it reads cannot change.
+                continue
             asked = op.via or op.inputs
             inputs = tuple(map(meaning, asked))
             moved = dict(zip(op.inputs, inputs))

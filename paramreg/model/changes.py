@@ -23,9 +23,7 @@ def _changing(
     registry, usage = builder.registry, builder.usage
     assert registry is not None
     with registry.transaction():
-        has_gradients = (
-            any(op.is_gradient for op in reversed(builder.ops)) if usage.differentiated else False
-        )
+        has_gradients = any(op.is_gradient for op in reversed(builder.ops))
         for name in names:
             parameter = registry[name]
             if has_gradients or not usage.differentiated.isdisjoint(
@@ -56,9 +54,21 @@ def _changing(
             commit()
 
 
+def _users(builder: NetBuilder, names: Sequence[str]) -> list[NetBuilder]:
+    """The models that use any of these parameters."""
+    changed = set(map(builder.canonical, names))
+    models = {other.root: None for other in list(builder.usage.builders)}
+    return [model for model in models if not changed.isdisjoint(model.registered())]
+
+
 def tie(builder: NetBuilder, name: str, to: str | View) -> None:
     """See `ModelHelper.tie`."""
-    with _changing(builder, [name, root_of(to)]) as registry:
+
+    def check() -> None:
+        for model in _users(builder, [name]) if registry[name].views else ():
+            model.require_no_written_view()
+
+    with _changing(builder, [name, root_of(to)], check) as registry:
         ties.tie(registry, name, to, call_site())
 
 
@@ -88,14 +98,12 @@ def resize(
         return wrapped(blob, lambda inner: Resized(inner, blob.shape, fresh)), fresh
 
     def check() -> None:
-        changed = set(map(registry.canonical, names))
-        for model in {other.root: None for other in builder.usage.builders}:
-            if not changed.isdisjoint(model.registered()):
-                try:
-                    model.require_fit()
-                except ParamregError as error:
-                    advice = "Resize together all parameters that must match, such as a bias."
-                    raise ShapeError(f"With {rows} rows, {error}\n{advice}") from None
+        try:
+            for model in _users(builder, names):
+                model.require_fit()
+        except ParamregError as error:
+            advice = "Resize together all parameters that must match, such as a bias."
+            raise ShapeError(f"With {rows} rows, {error}\n{advice}") from None
 
     with _changing(builder, names, check) as registry:
         for name in names:

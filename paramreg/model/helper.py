@@ -22,7 +22,7 @@ from paramreg.model.net import Blobs, Net, net_of
 from paramreg.ops.emit import is_temporary
 from paramreg.passes import partial
 from paramreg.registry import Parameter, ParameterType, Registry, Request, Role, table
-from paramreg.registry.derived import Reparameterization, View
+from paramreg.registry.derived import Reparameterization, View, WeightNorm
 from paramreg.registry.parameter import as_tags
 from paramreg.registry.rules import resolve
 from paramreg.registry.values import as_name, selected
@@ -192,9 +192,10 @@ class ModelHelper:
                 self.net, self.param_init_net, self.registry, loss, wrt, head_grads, grad_req
             )
         self.gradients = found
-        self.net.builder.usage.differentiated.update(
-            filter(self.net.builder.holds_parameter, found)
-        )
+        builder = self.net.builder
+        read = {name for op in builder.ops if op.is_gradient for name in op.inputs}
+        relied_on = builder.registered() if builder.is_derived() else (*found, *read)
+        builder.usage.differentiated.update(filter(builder.holds_parameter, relied_on))
         self._frozen_for_gradients |= self.net.builder.frozen_parameters()
         return found
 
@@ -223,7 +224,9 @@ class ModelHelper:
         builder.frozen = frozenset(n for n in builder.frozen if builder.canonical(n) not in chosen)
 
     def _selected(self, params: Selection, action: str) -> set[str]:
-        return {self.param_info(name).name for name in _names(params, action)}
+        chosen = [self.registry[self.param_info(name).name] for name in _names(params, action)]
+        normed = (p for p in chosen if isinstance(p.reparameterization, WeightNorm))
+        return {*(p.name for p in chosen), *(g for p in normed for g in p.adapters)}
 
     def tie(self, name: str | ParameterInfo, *, to: str | ParameterInfo | View) -> None:
         """Make two existing parameters one. The name and the value of `to`, or of a view, win."""

@@ -133,14 +133,13 @@ class Optimizer:
                 )
             commit()
         model.gradients = call.gradients
-        self._is_in_use = True
         return call.net
 
     def __setattr__(self, name: str, value: Any) -> None:
         settings = vars(self).get("defaults", {})
-        if "_is_in_use" in vars(self) and name in settings and value != settings[name]:
+        if name in settings and value != settings[name]:
             advice = " For a rate that changes, give a schedule or an input of the model."
-            held = f"the training net holds {settings[name]!r}.{advice * (name == 'lr')}"
+            held = f"it stays {settings[name]!r}.{advice * (name == 'lr')}"
             warn(f"Setting {name} has no effect: {held}")
         super().__setattr__(name, value)
 

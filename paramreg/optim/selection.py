@@ -81,4 +81,10 @@ def stepped(net: Net, selected: Mapping[str, Settings]) -> dict[str, Settings]:
         names = (*parameter.names, *(registry[parameter.owner].names if parameter.owner else ()))
         if known := next((own for own in names if own in selected), None):
             found[name] = selected[known]
+            for other in filter(selected.__contains__, parameter.names):
+                if selected[other] != selected[known]:
+                    raise SharingError(
+                        f"{known!r} and {other!r} would be one parameter, but {net.name!r} is "
+                        "trained with them in groups of different settings."
+                    )
     return found

@@ -1,11 +1,14 @@
 """The part of a training net that follows the gradients: its state, constants and stages."""
 
+import functools
 import math
 from collections.abc import Container, Mapping
 from typing import Any
 
+import numpy as np
+
 from paramreg import init
-from paramreg.arrays import FLOAT16, FLOAT32, FLOAT64, INT64
+from paramreg.arrays import FLOAT16, FLOAT32, FLOAT64, INT64, Array
 from paramreg.errors import ShapeError
 from paramreg.graph import DType, GradientSlice, Shape, TensorType
 from paramreg.init.base import init_ops
@@ -14,6 +17,7 @@ from paramreg.ops.emit import Emitter, Gradient
 from paramreg.optim.schedules import Rate, Schedule, scalar
 from paramreg.passes import sums
 from paramreg.registry import Parameter, Registry, Role
+from paramreg.registry.registry import Formula
 
 
 def working_dtype(parameter: Parameter) -> DType:
@@ -134,14 +138,18 @@ class Updates(Emitter):
         totals: dict[str, Gradient] = {}
         for name, gradient in gradients.items():
             owner = self.registry[name]
+            whole = f"{name}:{self.stem}/accumulated"
             if isinstance(gradient, str):
                 total = self.state(owner, "accumulated")
+                self._take_over(total, [f"{whole}_indices", f"{whole}_values"])
                 totals[name] = self.combine((total, 1), (gradient, 1 / batches), in_place=True)
             else:  # Rows pile up, so the cost does not depend on the table's size.
                 totals[name] = piles = GradientSlice(
                     self.state(owner, "accumulated_indices", (None,), INT64),
                     self.state(owner, "accumulated_values", (None, *owner.shape[1:])),
                 )
+                self._take_over(piles.indices, [whole], keep=True)
+                self._take_over(piles.values, [whole])
                 parts = gradient.indices, self.Scale([gradient.values], scale=1 / batches)
                 for pile, part in zip(piles, parts):
                     self.Concat([pile, part], [pile], axis=0)
@@ -153,6 +161,17 @@ class Updates(Emitter):
             for blob in [kept] if isinstance(kept, str) else kept:
                 self.ops += init_ops(self.registry[blob].local(), 0)
         return means
+
+    def _take_over(self, name: str, others: list[str], keep: bool = False) -> None:
+        """Carry on with the gradients that waited in another form before a tie changed."""
+        registry = self.registry
+        if others[0] in registry:
+            state, sources = registry[name], tuple(map(registry.__getitem__, others))
+            compute: Any = _touched_ids if name.endswith("_indices") else _touched_rows
+            compute = functools.partial(_spread, state.shape) if others[1:] else compute
+            registry.declare(state, Formula(sources, compute))
+            for other in () if keep else others:
+                registry.remove(other)
 
     def clip(self, gradients: Mapping[str, Gradient], limit: float) -> dict[str, Gradient]:
         """The gradients, scaled down together if their joint norm is above `limit`."""
@@ -169,3 +188,16 @@ class Updates(Emitter):
         """The float32 sum of squares of one parameter's gradient."""
         total = self.SumSqrElements([values])
         return self.converted(total, working_dtype(self.registry[name]), FLOAT32)
+
+
+def _spread(shape: Any, ids: Array, rows: Array) -> Array:
+    np.add.at(total := np.zeros(shape, rows.dtype), ids, rows)
+    return total
+
+
+def _touched_ids(total: Array) -> Array:
+    return np.flatnonzero(total.any(tuple(range(1, total.ndim))))
+
+
+def _touched_rows(total: Array) -> Array:
+    return np.asarray(total[_touched_ids(total)])

@@ -164,14 +164,20 @@ def selected(
     """Those with any of `tags`, a name under `scope`, and a name that the glob `match` fits."""
     expect(scope, str | None, "scope is a string")
     expect(match, str | None, "match is a glob")
-    found = list(parameters)
+    found, weights = list(parameters), {p.name: p for p in parameters if p.reparameterization}
+
+    def names(p: Parameter) -> Sequence[str]:
+        """An adapter goes with each name of its weight."""
+        weight = weights.get(p.owner or "")
+        return [n + p.name.removeprefix(weight.name) for n in weight.names] if weight else p.names
+
     if tags is not None:
         wanted = as_tags(tags)
         found = [p for p in found if p.tags & wanted]
     if scope and (prefix := scope.strip(mark)):
-        found = [p for p in found if any(name.startswith(prefix + mark) for name in p.names)]
+        found = [p for p in found if any(name.startswith(prefix + mark) for name in names(p))]
     if match is not None:
-        found = [p for p in found if any(n == match or fnmatchcase(n, match) for n in p.names)]
+        found = [p for p in found if any(n == match or fnmatchcase(n, match) for n in names(p))]
     return found
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from paramreg.arrays import FLOAT32, UNKNOWN, Array, convert
 from paramreg.errors import ParamregError, UnknownNameError, expect
 from paramreg.graph import Graph
-from paramreg.init import External, Initializer
+from paramreg.init import External, Given, Initializer
 from paramreg.model import ModelHelper, Net
 from paramreg.model.blob import as_names
 from paramreg.ops.context import Environment
@@ -193,6 +193,8 @@ class Workspace:
         for one in as_names(name):
             if (view := self._declared(one).views.get(one)) and not view.is_whole:
                 raise ParamregError(f"{one!r} is {view}. Only a whole parameter can start again.")
+            if view and isinstance(initializer, Given):
+                raise ParamregError(f"{one!r} is {view}. Assign its values: ws[{one!r}] = array.")
         with self._turn():
             self._storage.reinitialize([self._declared(one) for one in as_names(name)], initializer)
 

@@ -262,3 +262,87 @@ def test_operators_added_to_a_training_net_outlive_a_change():
     ws["head_w"] = np.ones((5, 4))
     found = ws.run(net, {**BATCH, "factor": 2}, scaled)[scaled]
     assert found == pytest.approx(2 * ws["head_w"].sum())
+
+
+def two_layers(rules):
+    model = pr.ModelHelper("m")
+    with pr.ParameterSharing(rules):
+        x = layers.fc(model, model.input("x", (None, 2)), "a", 2)
+        model.net.SumSqrElements(layers.fc(model, x, "b", 2), "loss")
+    return model, pr.Workspace(model), {"x": np.ones((1, 2))}
+
+
+def test_a_refused_change_leaves_a_reparameterized_training_net_as_it_was():
+    model, ws, feeds = two_layers({"b": "a"})
+    model.reparameterize("a_w", WeightNorm())
+    ws["a_w_g"], net = [3, 3], optim.SGD(0.0).minimize(model, "loss")
+    before = ws.run(net, feeds, "loss")
+    with pytest.raises(pr.ShapeError):
+        model.resize("a_w", 5)
+    assert ws.run(net, feeds, "loss") == before
+
+
+def test_the_gradient_of_an_input_refuses_a_change_too():
+    model, _, _ = two_layers({"b": "a"})
+    model.add_gradients("loss", wrt="x")
+    for one in (model, pr.ModelHelper("other", registry=model.registry)):
+        with pytest.raises(pr.SharingError, match="add_gradients"):
+            one.untie("b_w")
+
+
+def test_gradients_that_wait_for_a_step_outlive_a_change_of_their_kind():
+    model = pr.ModelHelper("m")
+    with pr.ParameterSharing({"v": "e"}):
+        e, v = (model.create_param(name, (3, 1), init.Constant(0)) for name in "ev")
+    found = model.net.Gather([e, model.input("i", (None,), "int64")])
+    loss = model.net.SumElements(found) + 0 * model.net.SumElements(v)
+    ws, net = pr.Workspace(model), optim.SGD(3.0).minimize(model, loss, accumulate=3)
+    ws.run(net, {"i": [0]})
+    model.untie("v")
+    ws.run(net, {"i": [1, 1]})
+    model.tie("v", to="e")
+    ws.run(net, {"i": [2, 2, 2]})
+    assert_close(ws["e"], np.float32([[-1], [-2], [-3]]), 1e-6)
+
+
+def test_a_tie_that_a_net_cannot_follow_is_refused():
+    model, _, _ = two_layers({})
+    net = optim.SGD(0.1).minimize(model, "loss", params=[{"params": "b_b", "lr": 0}, {}])
+    with pytest.raises(pr.SharingError, match="groups of different settings"):
+        model.tie("b_b", to="a_b")
+    model.net.Scale("b_w", "b_w", scale=0.5)
+    with pytest.raises(pr.ParamregError, match="only read views"):
+        model.tie("b_w", to=Transposed("a_w"))
+    assert list(model.registry) == ["a_w", "a_b", "b_w", "b_b"] and net.ops
+
+
+def test_adapters_go_with_every_name_of_their_weight(tmp_path):
+    tied, ws, _ = two_layers({"b": "a"})
+    tied.reparameterize("a_w", LoRA(1))
+    assert [p.name for p in tied.params(match="b_w_lora_?")] == ["a_w_lora_a", "a_w_lora_b"]
+    pr.save_checkpoint(tmp_path / "a.npz", ws)
+    pr.save_checkpoint(tmp_path / "b.npz", pr.open_checkpoint(tmp_path / "a.npz"))
+    apart, other, _ = two_layers({})
+    apart.reparameterize(["a_w", "b_w"], LoRA(1))
+    with pytest.raises(pr.SharingError, match="keeps 'b_w' apart"):
+        pr.load_checkpoint(tmp_path / "b.npz", other)
+    scaled, other, _ = two_layers({"b": "a"})
+    scaled.reparameterize("a_w", LoRA(1, 8))
+    with pytest.raises(pr.SharingError, match="alpha=8"):
+        visit.copy(other, ws)
+
+
+def test_a_weight_norm_is_loaded_and_frozen_with_its_weight():
+    model, ws, _ = two_layers({})
+    model.reparameterize("a_w", WeightNorm())
+    pr.load_checkpoint({"a_w": np.float32([[3, 4], [0, 2]])}, ws, params="a_w")
+    assert ws["a_w_g"].tolist() == [5, 2]
+    model.freeze("a_w")
+    assert list(model.add_gradients("loss")) == ["a_b", "b_w", "b_b"]
+
+
+def test_new_rows_may_be_given():
+    model = pr.ModelHelper("m")
+    model.create_param("w", (2, 2), init.Constant(1))
+    model.resize("w", 3, init.Given([[5, 6]]))
+    assert pr.Workspace(model)["w"].tolist() == [[1, 1], [1, 1], [5, 6]]
