@@ -85,7 +85,10 @@ def _stored(arrays: Mapping[str, Any]) -> dict[str, Stored]:
         expect(name, str, "A tensor's name is a string")
         if isinstance(value, Mapping):
             raise ShapeError(f"{name!r} holds another mapping. Flatten it, to names like 'a.b'.")
-        stored[str(name)] = Stored.of(convert(value, UNKNOWN, name))
+        try:
+            stored[str(name)] = Stored.of(convert(value, UNKNOWN, name))
+        except (TypeError, RuntimeError) as error:  # A tensor that PyTorch does not hand to numpy.
+            raise ShapeError(f"{name!r} is no array ({error}). Pass its module instead.") from None
     return stored
 
 

@@ -87,6 +87,8 @@ def contents(
         )
     holder = values or ArrayValues(ws, ties)
     snapshot, wanted = holder.snapshot(), chosen(params, holder, lambda n: holder.registry[n].name)
+    if not wanted and (lost := snapshot.left_out()):
+        warn(f"The checkpoint is without {listing(lost)}, which are no parameters or buffers.")
     blobs = [blob for blob in snapshot.blobs.values() if not blob.is_opaque]
     if quantized := [
         blob.name for blob in snapshot.blobs.values() if blob.is_opaque and blob.shape

@@ -97,6 +97,8 @@ class Snapshot:
     read_native: Callable[[str], Any] | None = None
     #: Whether it holds only some of its model's parameters, as a module for some outputs does.
     is_part: bool = False
+    #: Names what else its holder would save, such as a module's packed weights.
+    left_out: Callable[[], Sequence[str]] = list
 
 
 @dataclass

@@ -9,9 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from paramreg.errors import ShapeError, SharingError, UnknownNameError, did_you_mean, expect
+from paramreg.errors import (
+    ParamregError,
+    ShapeError,
+    SharingError,
+    UnknownNameError,
+    did_you_mean,
+    expect,
+)
 from paramreg.registry.derived import View, root_of
 from paramreg.torch.holding import follow_sizes
+from paramreg.torch.libraries import forget_tie
 from paramreg.torch.sharing import Entry, entries, meanings, registry_of, share
 from paramreg.torch.views import end_view, view_keys
 
@@ -45,7 +53,9 @@ def untie(module: nn.Module, alias: str, *, optimizer: optim.Optimizer | None = 
         else:
             setattr(holder, key, own)
         part = target.of if isinstance(target, View) else lambda x: x
+        forget_tie(module, name)
         _carry(optimizer, shared, own, part, keeps_old=True)
+        _join_group(optimizer, module, shared, own, name)
     registry_of(module)
 
 
@@ -87,6 +97,11 @@ def resize(
 
     for name, entry in found.items():
         size, bias = shape(name)[:1], name.removesuffix("weight") + "bias"
+        if (
+            entry.key == "weight"
+            and (getattr(entry.module, "padding_idx", None) or 0) >= size[0] > 0
+        ):
+            raise ShapeError(f"With {rows} rows, the padding_idx of {name!r} would not fit.")
         fitted = bias in found and found[bias].tensor.shape == entry.tensor.shape[:1]
         if entry.key == "weight" and fitted and shape(bias) != size:
             raise ShapeError(
@@ -108,6 +123,8 @@ def resize(
 def _opened(module: nn.Module, optimizer: Any) -> tuple[dict[str, Entry], dict[str, str | View]]:
     expect(module, nn.Module, "The first argument is a torch module")
     expect(optimizer, optim.Optimizer | None, "optimizer is one of torch.optim")
+    if isinstance(optimizer, optim.LBFGS):
+        raise ParamregError("LBFGS keeps one state for all parameters. Make it again afterwards.")
     found = entries(module)
     if any(found[alias].place is None for alias in meanings(found)):
         share(module)
@@ -151,6 +168,18 @@ def _with_rows(root: nn.Module, entry: Entry, rows: int) -> Tensor:
     return new
 
 
+def _join_group(
+    optimizer: optim.Optimizer | None, module: nn.Module, shared: Tensor, own: Tensor, name: str
+) -> None:
+    """It goes where a new optimizer would have it, since saved state is matched by position."""
+    order = {id(tensor): place for place, tensor in enumerate(module.parameters())}
+    for group in optimizer.param_groups if optimizer and id(own) in order else ():
+        if any(tensor is shared for tensor in group["params"]):
+            place = sum(order.get(id(tensor), -1) < order[id(own)] for tensor in group["params"])
+            group["params"].insert(place, own)
+            group.get("param_names", []).insert(place, name)
+
+
 def _carry(
     optimizer: optim.Optimizer | None,
     old: Tensor,
@@ -159,25 +188,20 @@ def _carry(
     *,
     keeps_old: bool,
 ) -> None:
-    """Give `new` the group of `old`, and `part` of each of its state's tensors that is like it."""
-    if old.grad is not None and not keeps_old and not old.grad.is_sparse:
-        new.grad = part(old.grad)
-    for group in optimizer.param_groups if optimizer else ():
-        for index in [i for i, tensor in enumerate(group["params"]) if tensor is old]:
-            if keeps_old:
-                group["params"].append(new)
-                group.get("param_names", []).append("")
-            else:
-                group["params"][index] = new
-    if optimizer and old in optimizer.state:
-        state = optimizer.state[old] if keeps_old else optimizer.state.pop(old)
-
-        def carried(value: Any) -> Any:
-            is_like = isinstance(value, Tensor) and value.shape == old.shape
-            return (
-                part(value).clone(memory_format=torch.contiguous_format)
-                if is_like
-                else copy.deepcopy(value)
-            )
-
-        optimizer.state[new] = {key: carried(value) for key, value in state.items()}
+    """Give `new` `part` of the state of `old`, and if that goes, its gradient and place."""
+    if not keeps_old:
+        new.grad = None if old.grad is None or old.grad.is_sparse else part(old.grad)
+        for group in optimizer.param_groups if optimizer else ():
+            group["params"][:] = [new if tensor is old else tensor for tensor in group["params"]]
+    if optimizer is None or old not in optimizer.state:
+        return
+    state = copy.deepcopy(optimizer.state[old] if keeps_old else optimizer.state.pop(old))
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.dim():
+            if value.shape == old.shape or (not keeps_old and len(value) == len(old) > 1):
+                state[key] = part(value).contiguous()
+            elif keeps_old and (new.shape != old.shape or not torch.equal(new, old)):
+                return  # Factored state, as Adafactor's, means nothing for a view.
+    if "step_size" in state and not keeps_old:  # Rprop never moves a row whose step is zero.
+        state["step_size"][len(old) :] = optimizer.defaults["lr"]
+    optimizer.state[new] = state

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from torch import nn, optim
 
 from paramreg.checkpoints.findings import Finding
+from paramreg.checkpoints.ties import grouped
 from paramreg.errors import expect, listing
 from paramreg.torch import libraries
 from paramreg.torch.holding import Tie
@@ -33,8 +34,8 @@ def _broken_ties(module: nn.Module, found: Mapping[str, Entry]) -> Iterator[Find
     for tie, names in declared.items():  # A side may have been replaced without our noticing.
         lost = (name for place in tie.places if id(place) not in present for name in place.requests)
         names += [name for name in lost if name in found and found[name].place is None]
-    of_class = [] if "_paramreg" in vars(module) else libraries.ties_of_class(module).items()
-    for names in [*declared.values(), *([name, alias] for alias, name in of_class)]:
+    pairs = [(name, alias) for alias, name in libraries.ties_of_class(module, certain=True).items()]
+    for names in grouped([*((own[0], n) for own in declared.values() for n in own), *pairs]):
         # An offloaded module holds its tensors only while it runs.
         held = [n for n in names if n in found and not hasattr(found[n].module, "_hf_hook")]
         tensors = {id(found[name].tensor): name for name in reversed(held)}
@@ -69,7 +70,7 @@ def _stale(found: Mapping[str, Entry], optimizer: optim.Optimizer) -> Iterator[F
         tensor, place = found[own[0]].tensor, found[own[0]].place
         former = place.tie.former if place else ()
         is_lost = key not in counts and tensor.requires_grad
-        if any(id(x) in former or (is_lost and x.shape[1:] == tensor.shape[1:]) for x in strangers):
+        if any(id(x) in former or (is_lost and x.shape == tensor.shape) for x in strangers):
             message = (
                 f"The optimizer steps an outdated copy of {listing(own)}, which the module no "
                 "longer uses. Make the optimizer again."

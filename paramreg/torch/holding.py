@@ -133,6 +133,10 @@ def follow_sizes(module: Any) -> None:
         module.num_embeddings, module.embedding_dim = shape
     elif isinstance(module, nn.Linear) and len(shape) == 2:
         module.out_features, module.in_features = shape
+    elif isinstance(module, nn.LayerNorm):
+        module.normalized_shape = tuple(shape)
+    elif hasattr(module, "num_features"):
+        module.num_features = shape[0]
     elif isinstance(module, nn.modules.conv._ConvNd):
         setattr(module, "in_channels" if module.transposed else "out_channels", shape[0])
 
@@ -170,6 +174,12 @@ class Tensors(_Guarded):
             self._leave(place, "setting it to None")
         elif not libraries.is_passing_swap(sys._getframe(1), tensor):
             return place.tie.assign(tensor)
+        elif libraries.is_offloading(sys._getframe(1), tensor):
+            for viewer in (other for other in place.tie.living() if other.view):
+                raise SharingError(
+                    f"{viewer.name!r} is a view of {place.name!r}, and needs it while it is "
+                    f"offloaded. Keep that on its device. Or {_ADVICE.lower()}"
+                )
         return dict.__setitem__(self, key, tensor)
 
     def __delitem__(self, key: str) -> None:
@@ -210,7 +220,7 @@ class Children(_Guarded):
     path = ""
 
     def __setitem__(self, key: str, new: Any) -> None:
-        is_move = key.isdecimal() and any(new is other for other in self.values())
+        is_move = any(new is other for other in self.values())
         if self.get(key, new) is not new and not (
             is_move or libraries.is_insertion(sys._getframe(1))
         ):
@@ -245,7 +255,7 @@ class Children(_Guarded):
                 is_fine = new is None or not new.state_dict(keep_vars=True)
                 is_fine |= set(place.tie.living()) <= set(old.values())
                 if not is_fine and (
-                    error := place.refusal(f"a {type(new).__name__} without {rest!r}")
+                    error := place.refusal(f"a submodule without the tensor {rest!r}")
                 ):
                     raise error
                 yield _Succession(place, name, None, None)
@@ -257,7 +267,12 @@ class Children(_Guarded):
         for place, name, _, tensor in steps:
             is_canonical = place is place.tie.living()[0] and not place.view
             if is_canonical and tensor is not None and name not in list(place.requests)[1:]:
-                brought[place.tie] = tensor
+                # A head that happens to be registered first must not resize an embedding.
+                kinds = [
+                    isinstance(p.module(), nn.Embedding) for p in place.tie.living() if not p.view
+                ]
+                if kinds[0] or not any(kinds) or tensor.shape == tensor_of(place.tie).shape:
+                    brought[place.tie] = tensor
         leaving = {id(place) for place, _, holder, _ in steps if holder is None}
         for place, name, _, tensor in steps:
             tie = place.tie
@@ -267,8 +282,9 @@ class Children(_Guarded):
                 other.require_fit(shared)
             wanted = place.view.of(shared).shape if place.view else shared.shape
             if tensor is not None and tensor.shape != wanted:
+                partner = next((p.name for p in tie.living() if p is not place), place.name)
                 raise SharingError(
-                    f"{name!r} is tied to {tie.living()[0].name!r}, so it must have the shape "
+                    f"{name!r} is tied to {partner!r}, so it must have the shape "
                     f"{tuple(wanted)}, but the new {path!r} has {tuple(tensor.shape)}. {_ADVICE}"
                 )
             if rest_of_tie and all(other.view for other in rest_of_tie):
@@ -286,6 +302,9 @@ class Children(_Guarded):
 def _hand_over(place: Place, name: str, holder: nn.Module | None, is_canonical: bool) -> None:
     """Give one name of a place to the module `holder`, or drop it."""
     tie, is_only = place.tie, len(place.requests) < 2
+    if is_only and holder is None:  # It may be put back, so it stays in the tie, behind the others.
+        place.rank = max(other.rank for other in tie.places) + 1
+        return
     name = place.name if is_only else name
     request = place.requests.pop(name, None)
     if is_only:
@@ -335,11 +354,12 @@ def _refuse_differing_values(
     module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
     """Before `load_state_dict` changes anything: the names of each tie must agree."""
-    if prefix and "_paramreg" not in vars(module):
-        return  # A module above has checked.
     given: dict[Tie, list[tuple[str, View | None, Tensor]]] = {}
     for name, place in places_in(module, prefix.rstrip(".")):
-        if isinstance(value := state.get(name), Tensor) and not value.is_meta:
+        if (
+            isinstance(value := state.get(name, state.get(libraries.unwrapped(name))), Tensor)
+            and not value.is_meta
+        ):
             given.setdefault(place.tie, []).append((name, place.view, value))
     for values in given.values():
         values.sort(key=lambda entry: 0 if entry[1] is None else 2 - entry[1].is_whole)
@@ -359,6 +379,8 @@ def is_same(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors hold the same values, in the narrower of their dtypes. NaN equals NaN."""
     if a.shape != b.shape:
         return False
+    if a is b:
+        return True
     a, b = sorted((a, b), key=lambda tensor: -tensor.element_size())
     a = a.to(b.device, b.dtype)
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())

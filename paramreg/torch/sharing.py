@@ -131,7 +131,7 @@ def share(module: nn.Module, rules: Mapping[str, str | View] | None = None) -> R
     site, found = call_site(), entries(module)
     links = meanings(found)
     # Building a model on `meta` can lose the ties of its class, and there no value stands against.
-    for alias, name in libraries.ties_of_class(module).items():
+    for alias, name in libraries.ties_of_class(module, certain=True).items():
         if all(own in found and found[own].tensor.is_meta for own in (alias, name)):
             _link(links, alias, name, "")
     steps, complaints = _apply_rules(found, links, rules, site)
@@ -141,8 +141,10 @@ def share(module: nn.Module, rules: Mapping[str, str | View] | None = None) -> R
         if parameter.aliases:
             _hold(parameter, found)
     guard(module)
-    if hasattr(module, "get_expanded_tied_weights_keys"):
-        vars(module)["save_pretrained"] = libraries.SavePretrained(module, _unknown_to_class)
+    libraries.guard_merges(module)
+    for _, model in libraries.pretrained_models(module):
+        if _unknown_to_class(model):
+            vars(model)["save_pretrained"] = libraries.SavePretrained(model, _unknown_to_class)
     registry = registry_of(module, parameters)
     for complaint in complaints:
         warn(complaint, UnusedSharingWarning)
@@ -285,4 +287,8 @@ def params(
     chosen = {p.name for p in selected(list(declared.values()), tags, scope, match, mark)}
     has_buffers = tags is not None and ParameterTags.COMPUTED in as_tags(tags)
     listed = (found[path] for path, parameter in declared.items() if parameter.name in chosen)
-    return [entry.tensor for entry in listed if has_buffers or not entry.is_buffer]
+    return [
+        e.tensor
+        for e in listed
+        if (has_buffers if e.is_buffer else isinstance(e.tensor, nn.Parameter))
+    ]

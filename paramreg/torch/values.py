@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from paramreg.arrays import FLOAT32, Array, raw_bytes, read_only, widened
-from paramreg.checkpoints.files import Mapped
+from paramreg.checkpoints.files import Mapped, is_safetensors
 from paramreg.errors import ParamregError, Site, listing, warn
 from paramreg.registry import Parameter, Registry, Role
 from paramreg.registry.derived import row_norms
 from paramreg.registry.values import Loaded, Move, Snapshot, as_name
+from paramreg.torch.libraries import unwrapped
 from paramreg.torch.sharing import declarations, entries, in_model_names, meanings, numpy_dtype
 
 
@@ -26,7 +27,7 @@ class ModuleValues:
             module = module.get_submodule("module" if isinstance(module, wrappers) else "_orig_mod")
         self._module, self._all = module, entries(module)
         self._found = {
-            name: entry
+            unwrapped(name): entry
             for name, entry in self._all.items()
             if entry.key not in entry.module._non_persistent_buffers_set
         }
@@ -78,7 +79,18 @@ class ModuleValues:
             blobs[master] = Parameter(
                 master, blobs[name].shape, FLOAT32, role=Role.MASTER, owner=name
             )
-        return Snapshot(blobs, read, read_precise, read_native=self._precise, is_part=is_part)
+        return Snapshot(
+            blobs,
+            read,
+            read_precise,
+            read_native=self._precise,
+            is_part=is_part,
+            left_out=self._left_out,
+        )
+
+    def _left_out(self) -> list[str]:
+        known = {*self._found, *self._all}
+        return [name for name in self._module.state_dict(keep_vars=True) if name not in known]
 
     def optimizers(self) -> dict[str, str]:
         """See `Values`. A torch optimizer keeps its own state."""
@@ -99,6 +111,9 @@ class ModuleValues:
             _require_plain(name, old)
             if old.is_meta:
                 made[name] = as_tensor(writable(array)).to(old.dtype)
+            elif old.is_sparse or (0 in old.stride() and old.numel() > 1):  # It takes no copy.
+                dense = as_tensor(np.array(array)).to(old.device, old.dtype)
+                made[name] = dense.to_sparse() if old.is_sparse else dense
         with torch.no_grad():
             for name in arrays.keys() - made.keys():
                 self._tensor(name).copy_(as_tensor(writable(arrays[name])))
@@ -159,7 +174,10 @@ class ModuleValues:
 
 
 class _Writable:
-    """Makes arrays writable. A part of a mapped file is copied only where it is written."""
+    """Makes arrays writable. A part of a safetensors file is copied only where it is written.
+
+    Other files are copied at once, since `torch.save` and others overwrite them in place.
+    """
 
     def __init__(self) -> None:
         #: Per file: its second mapping, and the starts and ends of what was given out, in order.
@@ -170,7 +188,7 @@ class _Writable:
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
         file = getattr(whole.base, "obj", None)
-        if isinstance(file, Mapped) and array.flags.c_contiguous:
+        if isinstance(file, Mapped) and is_safetensors(file) and array.flags.c_contiguous:
             if file not in self._files:
                 self._files[file] = file.again(), []
             data, taken = self._files[file]

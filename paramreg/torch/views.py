@@ -17,13 +17,14 @@ def serve_view(module: nn.Module, key: str) -> None:
     vars(module).setdefault("_paramreg_order", order)
     for tensors in (module._parameters, module._buffers):
         dict.pop(tensors, key, None)
-    _set_class(module, {*view_keys(module), key})
+    vars(module).setdefault("_paramreg_views", {})[key] = None
+    _set_class(module)
 
 
 def end_view(module: nn.Module, key: str, tensor: Tensor) -> None:
     """Give a module a tensor of its own in the place of a view."""
     del vars(module)["_paramreg_views"][key]
-    _set_class(module, set(view_keys(module)) - {key})
+    _set_class(module)
     tensors: Any = module._parameters if isinstance(tensor, nn.Parameter) else module._buffers
     dict.__setitem__(tensors, key, tensor)
     for name in filter(tensors.__contains__, vars(module)["_paramreg_order"]):
@@ -32,13 +33,17 @@ def end_view(module: nn.Module, key: str, tensor: Tensor) -> None:
 
 def view_keys(module: nn.Module) -> tuple[str, ...]:
     """The names that a module serves as views."""
-    keys: tuple[str, ...] = vars(type(module)).get("_view_keys", ())
-    return keys
+    return tuple(vars(module).get("_paramreg_views", ()))
 
 
-def _set_class(module: nn.Module, keys: set[str]) -> None:
-    base = type(module).__bases__[-1] if view_keys(module) else type(module)
-    module.__class__ = _subclass(base, tuple(sorted(keys))) if keys else base
+def _set_class(module: nn.Module) -> None:
+    kind: Any = type(module)
+    keys = tuple(sorted(view_keys(module)))
+    if "_view_keys" in vars(kind) or not isinstance(module, _ServingViews):
+        kind = kind.__bases__[-1] if "_view_keys" in vars(kind) else kind
+        module.__class__ = _subclass(kind, keys) if keys else kind
+    else:  # Someone else's subclass of ours. A property that has no view steps aside.
+        module.__class__ = type(kind.__name__, (kind,), {key: _property(key) for key in keys})
 
 
 @functools.cache
@@ -50,6 +55,8 @@ def _subclass(base: type, keys: tuple[str, ...]) -> type:
 
 def _property(key: str) -> property:
     def read(module: Any) -> Any:
+        if key not in module._paramreg_views:
+            raise AttributeError(key)
         tensors, source, steps = module._paramreg_views[key]
         tensor = tensors[source]
         for step in steps:
@@ -73,12 +80,11 @@ class _ServingViews(nn.Module):
         return _empty, (type(self).__bases__[-1], self._view_keys), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def _place(self, key: str) -> Any:
-        return {**getattr(self._parameters, "places", {}), **getattr(self._buffers, "places", {})}[
-            key
-        ]
+        places = [getattr(tensors, "places", {}) for tensors in (self._parameters, self._buffers)]
+        return places[0].get(key) or places[1][key]
 
     def __setattr__(self, key: str, value: Any) -> None:
-        if key not in self._view_keys:
+        if key not in view_keys(self):
             return super().__setattr__(key, value)
         if libraries.is_passing_swap(sys._getframe(1), value):
             return None  # The view follows its source.
@@ -90,18 +96,20 @@ class _ServingViews(nn.Module):
         return place.tie.assign(nn.Parameter(whole, value.requires_grad) if is_parameter else whole)  # type: ignore[no-any-return]
 
     def __delattr__(self, key: str) -> None:
-        if key in self._view_keys and (error := self._place(key).refusal("removing it")):
+        if key in view_keys(self) and (error := self._place(key).refusal("removing it")):
             raise error
         super().__delattr__(key)
 
     def _stored_views(self) -> list[str]:
-        return [key for key in self._view_keys if key not in self._non_persistent_buffers_set]
+        return [key for key in view_keys(self) if key not in self._non_persistent_buffers_set]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         own: dict[str, Any] = {}
         super()._save_to_state_dict(own, prefix, keep_vars)
         for key in self._stored_views():
-            own[prefix + key] = getattr(self, key) if keep_vars else getattr(self, key).detach()
+            own[prefix + key] = (
+                getattr(self, key) if keep_vars else getattr(self, key).detach().contiguous()
+            )
         order = [prefix + key for key in vars(self)["_paramreg_order"]]
         destination.update({**{name: own[name] for name in order if name in own}, **own})
 

@@ -55,6 +55,16 @@ def small(kind):
     torch.manual_seed(0)
     model, sizes = {
         "gpt2": (transformers.GPT2LMHeadModel, {"n_embd": 8, "n_layer": 2, "n_head": 2}),
+        "llama": (
+            transformers.LlamaForCausalLM,
+            {
+                "hidden_size": 8,
+                "intermediate_size": 8,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+                "tie_word_embeddings": True,
+            },
+        ),
         "albert": (
             transformers.AlbertForMaskedLM,
             {
@@ -132,8 +142,8 @@ def test_albert_loads_on_meta_and_names_its_lost_buffers(tmp_path):
     assert model.predictions.bias is model.predictions.decoder.bias
 
 
-def adapted(**options):
-    prt.share(model := small("gpt2"))
+def adapted(kind="gpt2", **options):
+    prt.share(model := small(kind))
     options = {"target_modules": ["c_attn"], "init_lora_weights": False, **options}
     return peft.get_peft_model(model, peft.LoraConfig(r=2, **options))
 
@@ -143,11 +153,17 @@ def test_peft_is_refused_only_where_it_would_break_the_tie():
     for modules in (["lm_head"], ["wte"], ["wte", "lm_head"]):
         with pytest.raises(pr.SharingError, match="wte.weight.*ensure_weight_tying"):
             adapted(modules_to_save=modules)
-    for options in ({}, {"modules_to_save": ["wte"], "ensure_weight_tying": True}):
-        model = adapted(**options)
+    with pytest.warns(pr.errors.ParamregWarning, match="does not recognize"):
+        model = adapted(modules_to_save=["wte"], ensure_weight_tying=True)
+    model.get_input_embeddings().weight.data += 1
+    assert torch.allclose(logits(model), logits(model.merge_and_unload()), atol=1e-5)
+    for options in ({}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}):
+        model = adapted("llama", target_modules=["q_proj"], **options)
+        for tensor in (x for x in model.parameters() if x.requires_grad):
+            tensor.data += 0.1
         before, merged = logits(model), model.merge_and_unload()
         assert torch.allclose(logits(merged), before, atol=1e-5) and prt.check(merged) == []
-        assert merged.lm_head.weight is merged.transformer.wte.weight
+        assert merged.lm_head.weight is merged.model.embed_tokens.weight
 
     model = adapted(target_modules=["lm_head"])
     before = logits(model)
@@ -157,6 +173,39 @@ def test_peft_is_refused_only_where_it_would_break_the_tie():
         model.merge_and_unload()
     prt.untie(model.base_model.model, "lm_head")
     assert torch.allclose(logits(model.merge_and_unload()), before, atol=1e-5)
+
+
+def test_a_merge_is_guarded_also_if_peft_came_first():
+    config = peft.LoraConfig(target_modules=["head"])
+    prt.share(model := peft.get_peft_model(Tied(), config))
+    with pytest.raises(pr.SharingError, match="would also change"):
+        model.merge_and_unload()
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "albert", "t5"])
+def test_transformers_does_not_undo_an_untie(kind, tmp_path):
+    model = small(kind)
+    prt.untie(model, "predictions.decoder" if kind == "albert" else "lm_head")
+    model.get_output_embeddings().weight.data += 1
+    model.resize_token_embeddings(22)
+    model.save_pretrained(tmp_path)
+    for one in (model, type(model).from_pretrained(tmp_path)):
+        head, table = one.get_output_embeddings().weight, one.get_input_embeddings().weight
+        assert torch.allclose(head[:20], table[:20] + 1)
+    assert prt.check(model) == []
+
+
+def test_views_are_saved_by_safetensors_and_refuse_offloading(tmp_path):
+    def build():
+        module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 3))
+        prt.share(module, {"1.weight": pr.derive.Transposed("0.weight")})
+        return module
+
+    safetensors.torch.save_model(source := build(), path := tmp_path / "a.safetensors")
+    safetensors.torch.load_model(module := build(), path)
+    assert pr.visit.diff(module, source) == {}
+    with pytest.raises(pr.SharingError, match="while it is offloaded"):
+        accelerate.cpu_offload(module, torch.device("cpu"))
 
 
 def on_two_ranks(folder):

@@ -68,7 +68,10 @@ def test_whose_tensor_wins():
     module.head.weight = weight
     assert module.embed.weight is weight
     assert module.embed.num_embeddings == module.head.out_features == 7
-    module.head = nn.Identity()
+    head, module.head = module.head, nn.Identity()
+    module.head = head
+    assert is_tied(module.to("meta"))
+    module.head, head = nn.Identity(), None
     prune.identity(module.embed, "weight")
 
 
@@ -303,7 +306,7 @@ def test_untie_carries_state_and_group():
     prt.untie(module, "head.weight", optimizer=optimizer)
     ours, theirs = (optimizer.state[x.weight] for x in (module.head, module.embed))
     assert torch.equal(ours["exp_avg"], theirs["exp_avg"]) and ours["step"] == 2
-    assert optimizer.param_groups[1]["params"][-1] is module.head.weight
+    assert optimizer.param_groups[1]["params"] == prt.params(module, tags="WEIGHT")
     trained(module, optimizer, 1)
     assert ours["step"] == theirs["step"] == 3 and not torch.equal(
         module.head.weight, module.embed.weight
@@ -351,3 +354,36 @@ def test_sharing_a_part_keeps_its_ties_to_the_rest():
     assert outer[1].weight is inner.embed.weight is inner.head.weight
     outer[0] = Tied(tied=False)
     assert outer[1].weight is outer[0].embed.weight is outer[0].head.weight
+
+
+def test_a_head_that_comes_first_does_not_resize_the_embedding():
+    module = nn.ModuleDict({"head": nn.Linear(4, 9, bias=False), "embed": nn.Embedding(9, 4)})
+    module.head.weight = module.embed.weight
+    prt.share(module)
+    with pytest.raises(pr.SharingError, match="'head.weight' is tied to 'embed.weight'"):
+        module["head"] = nn.Linear(4, 2)
+
+
+def test_swapped_submodules_keep_their_tensors():
+    module = nn.ModuleDict({key: nn.Linear(2, 2) for key in "abc"})
+    prt.share(module, {"b": "a"})
+    own = module.c.weight
+    module["b"], module["c"] = module["c"], module["b"]
+    assert module.b.weight is own and module.c.weight is module.a.weight is not own
+
+
+def test_a_view_is_found_under_someone_elses_subclass():
+    module = viewing()
+    parametrize.register_parametrization(module.decoder, "bias", nn.Tanh())
+    assert "decoder.weight" in prt.share(module)["encoder.weight"].views
+    prt.untie(module, "decoder.weight")
+    assert isinstance(module.decoder.weight, nn.Parameter)
+
+
+@pytest.mark.parametrize("kind", ["Adafactor", "Rprop", "Adagrad", "SGD"])
+def test_other_optimizers_go_on_after_a_resize(kind):
+    optimizer = trained(module := shared(), getattr(torch.optim, kind)(module.parameters()))
+    prt.resize(module, "head", 7, optimizer=optimizer)
+    before = module.head.weight.detach().clone()
+    trained(module, optimizer)
+    assert (module.head.weight - before)[5:].abs().max() > 1e-4

@@ -103,3 +103,31 @@ def test_a_module_of_a_net_has_the_models_names(tmp_path):
     np.testing.assert_allclose(found, expected, 1e-4)
     pr.load_checkpoint(tmp_path / "base.npz", module)
     assert ws["left/fc2_w_lora_b"].any() and not module.left.fc2_w_lora_b.any()
+
+
+def test_a_module_does_not_depend_on_a_file_that_torch_overwrites(tmp_path):
+    torch.save((source := nn.Linear(400, 400)).state_dict(), tmp_path / "a.pt")
+    pr.load_checkpoint(tmp_path / "a.pt", module := nn.Linear(400, 400, device="meta"))
+    torch.save(nn.Linear(400, 400).state_dict(), tmp_path / "a.pt")
+    assert torch.equal(module.weight, source.weight)
+
+
+def test_odd_parts_of_a_module(tmp_path):
+    class Odd(nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.inner = torch.compile(nn.Linear(2, 2))
+            self.register_buffer("expanded", (scale * torch.arange(3)).expand(2, 3))
+
+        def get_extra_state(self):
+            return 1
+
+    with pytest.warns(pr.errors.ParamregWarning, match="without '_extra_state'"):
+        pr.save_checkpoint(tmp_path / "a.npz", Odd(2))
+    assert list(pr.open_checkpoint(tmp_path / "a.npz")) == [
+        "expanded",
+        "inner.weight",
+        "inner.bias",
+    ]
+    pr.load_checkpoint(tmp_path / "a.npz", module := Odd(1))
+    assert module.expanded.tolist() == [[0, 2, 4]] * 2
