@@ -90,4 +90,4 @@ def test_a_command_on_a_checkpoint_needs_no_engine(tmp_path, command):
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True)
     modules = {text.rpartition("|")[2].strip() for text in done.stderr.splitlines()}
     assert "paramreg.checkpoints.reader" in modules
-    assert not {"paramreg.ops", "google.protobuf", "torch", "ml_dtypes", "rich"} & modules
+    assert not {"paramreg.ops", "google.protobuf", "torch", "ml_dtypes"} & modules

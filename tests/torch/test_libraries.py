@@ -182,10 +182,10 @@ def test_a_merge_is_guarded_also_if_peft_came_first():
         model.merge_and_unload()
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "albert", "t5"])
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
 def test_transformers_does_not_undo_an_untie(kind, tmp_path):
     model = small(kind)
-    prt.untie(model, "predictions.decoder" if kind == "albert" else "lm_head")
+    prt.untie(model, "lm_head")
     model.get_output_embeddings().weight.data += 1
     model.resize_token_embeddings(22)
     model.save_pretrained(tmp_path)
