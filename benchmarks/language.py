@@ -10,14 +10,13 @@ from benchmarks.measure import NEW_TOKENS, PROMPT, RNG, WORDS, fastest
 from paramreg import derive, optim
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from distilgpt2 import cache, ids, logits, loss, model, places
+from distilgpt2 import cache, ids, last, loss, model, places
 
 
 def generator(batch=1, length=PROMPT):
     """A function that greedily adds tokens to a prompt, and the bytes that each of them reads."""
     ws, prompt = pr.Workspace(model), RNG.randint(WORDS, size=(batch, length))
     ws.run(model.param_init_net)
-    last = logits[:, -1]
 
     def generate(count):
         feeds = {ids: prompt, places: [range(length)]}

@@ -37,6 +37,7 @@ for level in range(6):
 x = layers.layer_norm(model, x, "transformer/ln_f")
 with pr.ParameterSharing({"lm_head_w": "transformer/wte_w"}):
     logits = layers.fc(model, x, "lm_head", WORDS, axis=2, bias=False)
+    last = layers.fc(model, x[:, -1], "lm_head", WORDS, bias=False, reuse=True)
 loss = layers.cross_entropy(model, logits[:, :-1], "loss", ids[:, 1:])
 cache = {name: name.replace("past_", "") for name in model.inputs if "past_" in name}
 
@@ -46,9 +47,9 @@ def generate(ws: pr.Workspace, tokens: list[int], count: int) -> list[int]:
     seen, past = 0, {}
     for _ in range(count):
         feeds = {ids: [tokens[seen:]], places: [range(seen, len(tokens))], **past}
-        found = ws.run(model.net, feeds, [logits, *cache.values()])
+        found = ws.run(model.net, feeds, [last, *cache.values()])
         past = {name: found[blob] for name, blob in cache.items()}
-        seen, tokens = len(tokens), [*tokens, int(found[logits][0, -1].argmax())]
+        seen, tokens = len(tokens), [*tokens, int(found[last][0].argmax())]
     return tokens
 
 

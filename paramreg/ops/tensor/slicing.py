@@ -1,5 +1,6 @@
 """Cutting a window out of a tensor."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -50,7 +51,9 @@ class _Slicing(KeepsDtype):
 
     def window(self, x: Array, bounds: Sequence[Array]) -> tuple[slice, ...]:
         """The index that selects the slice."""
-        starts, ends = [tuple(bound.tolist()) for bound in bounds] or (self.starts, self.ends)
+        if not bounds:
+            return _fixed_window(x.shape, self.starts, self.ends, self.paramreg_clamps)
+        starts, ends = [tuple(bound.tolist()) for bound in bounds]
         return _window(x.shape, starts, ends, self.paramreg_clamps)
 
 
@@ -67,6 +70,9 @@ def _window(shape: Shape, starts: Ints, ends: Ints, clamps: bool) -> tuple[slice
             require(0 <= start <= end, f"cannot slice axis {axis}, of size {dim}, {span}")
             window[axis] = slice(start, end)
     return tuple(window)
+
+
+_fixed_window = functools.lru_cache(1 << 10)(_window)  # Views of weights ask in every run.
 
 
 @register_op
