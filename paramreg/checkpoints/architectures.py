@@ -82,8 +82,9 @@ def beside(path: Path, names: Collection[str]) -> Architecture:
         config = json.loads(path.read_bytes())
         if config.keys() & {"architectures", TIE, *_KINDS}:
             return of(config, names)
-    except (ValueError, AttributeError, RecursionError, OSError):
-        warn(f"{path} is not a JSON object, so the ties that it declares are not checked.")
+    except (ValueError, AttributeError, RecursionError, OSError) as error:
+        why = f" {error}." if isinstance(error, ValueError | OSError) else ""
+        warn(f"{path} is not a JSON object, so the ties that it declares are not checked.{why}")
     return Architecture()
 
 

@@ -29,6 +29,9 @@ _COMPUTED = re.compile(
     r"rotary|rope|inv_freq|_cached|embed_positions|pos\w*_enc|quant_(map|state)"
     r"|(freqs\w*|mask|filter|window|anchors|\bpe)$"
 )
+#: Scalars that start at infinity, such as those of an observer for quantization.
+_BOUND = re.compile(r"(\b|_)(min|max|best)(\b|_)")
+_WRAPPER = re.compile(r"(_orig_mod\.|module\.)+")
 _BIAS = re.compile(r"(bias\w*|_b|beta)$")
 #: The vectors of an ONNX graph that are no longer are mostly arguments, such as a resize's scales.
 _ARGUMENT_SIZE = 16
@@ -86,6 +89,7 @@ class Examination:
             *self.non_finite,
             *map(self.of_broken_tie, self.broken),
             *map(self.of_lost, self.lost()),
+            *self.wrapped(),
             *self.stale_index(),
             *map(self.of_duplicate, self.duplicates),
         ]
@@ -145,6 +149,7 @@ class Examination:
             how = f"{gap.values:,} of their {a.size:,} values differ, by up to {gap.largest:.3g}"
         else:
             how = f"their dtypes differ: {a.dtype} and {b.dtype}"
+        choices.sort(key=lambda side: any(side in found.names for found in self.non_finite))
         mend = self.command("--keep", choices[0])
         others = [shlex.join(["--keep", choice]) for choice in choices[1:3]]
         others += ["--untie"] * self.can_untie(tie)
@@ -183,6 +188,19 @@ class Examination:
         )
         return Finding("lost", [name], message)
 
+    def wrapped(self) -> Iterator[Finding]:
+        """The finding for the model of a folder whose names all have a wrapper's prefix."""
+        file, names = self.file, list(self.file.tensors)
+        is_model = self.source != file.path and file.architecture.name
+        prefix = _WRAPPER.match(names[0]) if names and is_model else None
+        if prefix and all(name.startswith(prefix[0]) for name in names):
+            message = (
+                f"Every name starts with {prefix[0]!r}, so {file.architecture.name} would find "
+                "none of them, and run with random values. No tie was checked. Save the model "
+                "again, without its torch.compile or DistributedDataParallel."
+            )
+            yield Finding("lost", names, message)
+
     def stale_index(self) -> Iterator[Finding]:
         """The findings for an index that disagrees with its shards."""
         index = self.file.index
@@ -213,7 +231,7 @@ class Examination:
         if self.is_declared(duplicate) or not self.file.architecture.name:
             mend = f"To store one copy: {self.command()}"
         else:
-            mend = "config.json keeps them apart. If it is made to tie them, a repair stores one."
+            mend = "No tie of config.json is known to join them, so a repair must keep each."
         message = f"{listing(names)} are identical{how}, which wastes {human_bytes(wasted)}. {mend}"
         return Finding("duplicate", names, message, wasted)
 
@@ -276,13 +294,15 @@ def scan(
 
 
 def _non_finite(name: str, stored: Stored, bits: Array) -> list[Finding]:
-    """The finding for NaN or infinity in a tensor, unless it is a mask of 0 and -inf."""
+    """The finding for NaN or infinity in a tensor, unless it is a mask or a bound."""
     dtype = storage.dtype_name(stored)
     if "float" not in dtype or not values.may_be_non_finite(bits, dtype):
         return []
     array = bits.view(stored.dtype)
     bad = sum(np.count_nonzero(~np.isfinite(block)) for block in storage.blocks(array))
     if not bad:
+        return []
+    if not array.ndim and _BOUND.search(name) and np.isinf(array):
         return []
     is_square = array.ndim > 1 and array.shape[-1] == array.shape[-2]
     if ("mask" in name.lower() or not array.ndim or (is_square and bad > 1)) and all(

@@ -62,6 +62,21 @@ def _initializers(model: Any) -> Iterator[tuple[str, Any, Any]]:
             yield name if counts[name] == 1 else f"{name}#{counts[name]}", graph, tensor
 
 
+def _external(model: Any) -> list[Any]:
+    """The initializers and the constants of nodes whose values are in other files."""
+    graphs = list(_graphs(model.graph))
+    nodes = [node for holder in (*graphs, *model.functions) for node in holder.node]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [t for node in nodes for a in node.attribute for t in (a.t, *a.tensors)]
+    return [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
+
+
+def data_files(path: Path) -> set[Path]:
+    """The files of a model's external data."""
+    entries = (entry for tensor in _external(_parse(path)) for entry in tensor.external_data)
+    return {path.parent / str(entry.value) for entry in entries if entry.key == "location"}
+
+
 def read(path: Path) -> tuple[dict[str, Stored], Table]:
     """The initializers, with the ties and tags that `export_onnx` notes."""
     model, mapped = _parse(path), functools.cache(files.mapped)
@@ -146,7 +161,7 @@ def write_without_copies(
             for entries in (graph.input, graph.initializer):
                 for place in [i for i, entry in enumerate(entries) if entry.name == tensor.name]:
                     del entries[place]
-    outside = [t for _, _, t in _initializers(model) if t.data_location == t.EXTERNAL]
+    outside = _external(model)
     mapped, location = functools.cache(files.mapped), f"{target.name}.data"
     with files.replacing(target) as file, ExitStack() as stack:
         data = stack.enter_context(files.replacing(target.with_name(location))) if outside else file

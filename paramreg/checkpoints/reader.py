@@ -25,7 +25,7 @@ from paramreg.checkpoints.architectures import Architecture
 from paramreg.checkpoints.files import PathLike
 from paramreg.checkpoints.shard_index import Contents, Index
 from paramreg.checkpoints.stored import Stored, Table
-from paramreg.errors import FormatError, ShapeError, UnknownNameError, did_you_mean
+from paramreg.errors import FormatError, ShapeError, UnknownNameError, did_you_mean, warn
 
 #: The file that a folder stands for: the first that transformers would load, or else its only one.
 _IN_FOLDERS = (
@@ -51,7 +51,10 @@ class Checkpoint(Mapping[str, Array]):
     beside: tuple[str, ...] = ()
 
     def __init__(self, path: PathLike, *, mending: bool = False) -> None:
-        self.path = locate(files.as_path(path))
+        self.path = locate(given := files.as_path(path))
+        is_other = mending and not self.path.name.startswith(("model.safetensors", "pytorch_model"))
+        for other in given.glob("pytorch_model.bin*") if is_other and given != self.path else ():
+            warn(f"{given} stands for {self.path.name}, but transformers loads {other}. Name one.")
         #: Every stored tensor, state and expanded aliases included.
         self.tensors: dict[str, Stored]
         self.table: Table
@@ -163,6 +166,8 @@ class Checkpoint(Mapping[str, Array]):
             ):
                 if fits(data):
                     return read(path)
+            if path.suffix == ".json":
+                raise FormatError("It is not valid JSON, or no object: it must start with '{'.")
             if data[:6] == b"\x93NUMPY":
                 raise FormatError("This is an .npy file: one array, without a name.")
             raise FormatError(

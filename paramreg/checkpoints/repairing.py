@@ -87,14 +87,20 @@ class Repair:
 
         self._found = found = Examination(file, progress)
         self.mended = [*map(found.of_broken_tie, found.broken), *found.stale_index()]
-        self.remaining = list(found.non_finite)
+        self.remaining = list(found.wrapped())
         self._mend_ties(keep, untie)
+        kept = set(map(id, self._tensors.values()))
+        for finding in found.non_finite:
+            is_kept = id(file.tensors[finding.names[0]]) in kept
+            (self.remaining if is_kept else self.mended).append(finding)
         for name in found.lost():
             is_alias = name in self._aliases and self._folder is not None
             (self.mended if is_alias else self.remaining).append(found.of_lost(name))
             if is_alias:
                 self._separate([[name]], self._tensors[self._aliases[name]])
         for duplicate in found.duplicates:
+            if self._config is not None and found.is_declared(duplicate):
+                continue  # Untying has left the copies that the new config needs.
             findings = self.mended if self._mend_duplicate(duplicate) else self.remaining
             findings.append(found.of_duplicate(duplicate))
         self._require_values()
@@ -113,8 +119,13 @@ class Repair:
         real = Path(os.path.realpath(target))
         if self._folder and real.is_relative_to(self._folder.resolve()):
             raise ParamregError(f"{target} is in {self._folder}, which a repair never changes.")
-        if target.exists() and any(target.samefile(path) for path in file.paths()):
-            raise ParamregError(f"{target} is the source, which a repair never changes.")
+        self._sources, written = set(file.paths()), [target]
+        if self._container == "onnx":
+            self._sources |= onnx_file.data_files(file.path)
+            written.append(Path(f"{target}.data"))
+        for path in filter(Path.exists, written):
+            if any(old.exists() and path.samefile(old) for old in self._sources):
+                raise ParamregError(f"{path} is the source, which a repair never changes.")
         if self._folder:
             files.require_vacant(target)
 
@@ -224,9 +235,9 @@ class Repair:
             for tie in {id(tie): tie for tie in declared}.values():
                 if tie.view and not tie.differing:
                     self._tensors.pop(list(tie.names)[1], None)
-                elif not tie.differing and self._config is None:
+                elif not tie.differing:
                     self._regroup(tie, tie.names)
-            return self._config is None
+            return True
         is_changed = any(self._tensors.get(name) is not file.tensors[name] for name in names)
         # With optimizer state or adapters of their own, they would not stay equal.
         are_apart = set(names[1:]) & {*file.table.state.values(), *file.table.adapters}
@@ -265,7 +276,7 @@ class Repair:
             self._write_file(self._target)
             return
         file, source = self._file, self._folder
-        replaced = {*file.paths(), *([source / "config.json"] if self._config else [])}
+        replaced = {*self._sources, *([source / "config.json"] if self._config else [])}
         with files.new_folder(self._target) as folder:
             copied = _copy_folder(source, folder, replaced)
             path = folder / file.path.relative_to(source)

@@ -26,7 +26,9 @@ class Index:
         self.path, self.document = path, document
         listed: Any = document.get("weight_map")
         if not isinstance(listed, dict) or not all(isinstance(f, str) for f in listed.values()):
-            raise FormatError("It is JSON, but not an index of shards.")
+            raise FormatError(
+                "It is JSON, but not an index of shards. For a model, give its folder."
+            )
         self.listed: dict[str, str] = listed
         names = dict.fromkeys(listed.values())
         for shard in names:

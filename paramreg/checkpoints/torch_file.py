@@ -13,6 +13,7 @@ import pickle
 import re
 import struct
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -50,6 +51,8 @@ _DTYPE = re.compile(r"(b?float|u?int|complex)(16|32|64|128)|u?int8|bool|float8_\
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 #: Strides of 0 let a few bytes stand for any number of values. Real files do that for masks.
 _MOST_REPEATED = 1 << 30
+#: One state dict may be saved under several keys, but references can also go round.
+_MOST_VISITS = 8
 _ALIGNMENT = 64
 
 
@@ -86,6 +89,10 @@ class _TensorUnpickler(Unpickler):
             raise ValueError
         dtype = _CLASSES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), "uint8")
         return self.storages.setdefault(as_text(name), _Storage(as_text(name), dtype, length))
+
+    def dictionary(self, items: list[Any]) -> dict[Any, Any]:
+        items[::2] = [str(k) if type(k) is int and abs(k) < 2**63 else k for k in items[::2]]
+        return super().dictionary(items)
 
     def builder(self, module: str, name: str) -> Any:
         match module, name:
@@ -195,8 +202,8 @@ class File:
                     repeated += max(storage.nbytes(tensors[name]) - size, 0)
             if repeated > _MOST_REPEATED + len(self._data):
                 raise FormatError("The sizes of its tensors go far beyond their storages.")
-            if not tensors:
-                named = listing(self._unpickler.unknown, 2)
+            named = listing(self._unpickler.unknown, 2)
+            if not tensors or (named and not any(t.shape for t in tensors.values())):  # A loss.
                 raise FormatError(
                     f"It holds objects of {named}, whose code is never run. Save the state_dict()."
                     if named
@@ -262,13 +269,15 @@ def _has_tensors(value: object) -> bool:
 def _flattened(top: object) -> Iterator[tuple[str, _Tensor | _Unusual | Unfinished]]:
     """The tensors in nested dicts and lists, with dotted names. Optimizers are left out."""
     pending: list[tuple[str, Any]] = [("", top)]
-    seen = set()
+    seen: Counter[int] = Counter()
     while pending:
         name, value = pending.pop()
         if isinstance(value, _Tensor | _Unusual | Unfinished):
             yield name[1:] or "tensor", value
-        elif type(value) in (dict, list, tuple) and id(value) not in seen and len(name) < 1000:
-            seen.add(id(value))
+        elif type(value) in (dict, list, tuple) and len(name) < 1000:
+            seen[id(value)] += 1
+            if seen[id(value)] > _MOST_VISITS:
+                continue
             items = value.items() if isinstance(value, dict) else enumerate(value)
             named = {as_text(k[:1000]) if isinstance(k, str | bytes) else k: v for k, v in items}
             if "param_groups" not in named:

@@ -141,7 +141,7 @@ class Unpickler:
         if isinstance(target, Named):
             return
         if family.startswith("SETITEM"):
-            dict.update(target, _dictionary(items))
+            dict.update(target, self.dictionary(items))
         elif family != "BUILD":
             list.extend(target, items)
         elif not isinstance(target, dict):  # A state dict has attributes, which tell versions.
@@ -162,7 +162,7 @@ class Unpickler:
             case "LIST" | "FROZENSET":
                 return self._pop()
             case "DICT":
-                return _dictionary(self._pop())
+                return self.dictionary(self._pop())
             case "GLOBAL" | "STACK_GLOBAL":
                 module, name = argument.split(" ", 1) if argument else self._pop(2)
                 module = as_text(module[:100]).replace("._core", ".core")
@@ -216,7 +216,7 @@ class Unpickler:
             case "builtins", "set" | "frozenset":
                 return lambda items: items
             case "collections", "OrderedDict":
-                return lambda pairs=(): _dictionary(
+                return lambda pairs=(): self.dictionary(
                     [item for key, value in self._charge(pairs) for item in (key, value)]
                 )
             case "collections", "defaultdict":
@@ -226,6 +226,11 @@ class Unpickler:
             case "copyreg", "_reconstructor":
                 return lambda cls, *_: self._instance(cls)
         return Named(f"{module}.{name}")
+
+    def dictionary(self, items: list[Any]) -> dict[Any, Any]:
+        """Of alternating keys and values. Only strings name arrays, so other keys are left out."""
+        pairs = zip(items[::2], items[1::2], strict=True)
+        return {key: value for key, value in pairs if isinstance(key, str | bytes)}
 
     def _charge(self, data: Any) -> Any:
         self._budget -= len(data)
@@ -262,12 +267,6 @@ class Unpickler:
 
 def _is_dimension(value: object) -> bool:
     return isinstance(value, int) and abs(value) < 2**64
-
-
-def _dictionary(items: list[Any]) -> dict[Any, Any]:
-    """Of alternating keys and values. Only strings name arrays, so other keys are left out."""
-    pairs = zip(items[::2], items[1::2], strict=True)
-    return {key: value for key, value in pairs if isinstance(key, str | bytes)}
 
 
 def _dtype(code: Any, *_: Any) -> Unfinished:

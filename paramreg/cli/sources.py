@@ -127,10 +127,12 @@ def _holds_nets(path: Path) -> bool:
     if path.is_dir():
         if any(path.glob("*init*.pb*")):
             return True
-        if any(path.glob("*.safetensors*")):
+        if any(path.glob("*.safetensors*")) or any(path.glob("pytorch_model*")):
             return False
         nets = (file for glob in ("*init*", "*.minidb") for file in path.glob(glob))
-        if any(file.suffix != ".py" for file in nets):
+        if any(
+            file.suffix not in (".py", ".pt", ".pth", ".ckpt", ".onnx", ".json") for file in nets
+        ):
             return True
         if not reader.holds_checkpoint(path) and not any(path.glob("*.pb*")):
             inner = [part for part in sorted(path.iterdir()) if reader.holds_checkpoint(part)]
@@ -144,5 +146,6 @@ def _holds_nets(path: Path) -> bool:
         raise FormatError(f"paramreg writes PT2 but does not read it. Give the source of {path}.")
     with files.mapped(path) as data:
         is_init = "init" in path.name and suffix not in _CHECKPOINT_SUFFIXES
+        is_init &= data[:2] not in (b"PK", b"\x80\x02")  # Of torch.save, such as init.pth.tar.
         is_predictor = (records.first_key(data) or b"").startswith(b"!!META_NET_DEF")
         return (suffix in _NET_SUFFIXES or is_init or is_predictor) and not onnx_file.is_onnx(data)

@@ -307,3 +307,57 @@ def test_non_finite_values_are_told_as_numpy_does(kind):
         array = np.ones(2**19 + 1, dtype)
         array[-1] = value
         assert values.may_be_non_finite(array, dtype.name) == (not np.isfinite(value))
+
+
+def test_a_wrappers_prefix_on_every_name_is_found():
+    path = folder({f"_orig_mod.{EMBED}": A, f"_orig_mod.{HEAD}": B})
+    (finding,) = pr.check_checkpoint(path)
+    assert finding.kind == "lost" and "starts with '_orig_mod.'" in finding.message
+    with pytest.raises(pr.FormatError, match="nothing can be mended"):
+        pr.repair_checkpoint(path, "new")
+    Path("m/config.json").unlink()
+    assert found(path) == []
+
+
+def test_the_sound_side_of_a_tie_mends_its_nan():
+    path = folder({EMBED: A * np.nan, HEAD: B})
+    assert pr.check_checkpoint(path)[1].message.endswith(f"--keep {HEAD}")
+    mended = pr.repair_checkpoint(path, "new", keep=[HEAD])
+    assert {finding.kind for finding in mended} == {"broken-tie", "non-finite"}
+    assert found("new") == []
+    with pytest.warns(ParamregWarning, match="Not mended"):
+        pr.repair_checkpoint(path, "worse", keep=[EMBED])
+
+
+def test_a_scalar_bound_may_be_infinite():
+    values = {"observer.min_val": np.inf, "best_loss": np.inf, "gamma": np.inf, "max": np.nan}
+    path = folder({name: np.array(value, "f") for name, value in values.items()})
+    assert found(path) == [("non-finite", "gamma"), ("non-finite", "max")]
+
+
+def test_the_copies_that_untying_needs_are_not_left_as_findings():
+    tables = ("model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens")
+    folder({f"{name}.weight": A for name in tables} | {HEAD: B}, "BartForConditionalGeneration")
+    assert command("paramreg repair m -o new --untie") == command("paramreg check new") == 0
+
+
+def test_the_files_beside_a_bin_do_not_hide_it():
+    folder({EMBED: A, HEAD: B})
+    assert command("paramreg convert m -o m/pytorch_model.bin") == 0
+    Path("m/model.safetensors").rename("m/value_head.safetensors")
+    with pytest.warns(ParamregWarning, match="transformers loads m.pytorch_model.bin"):
+        pr.check_checkpoint("m")
+    Path("m/value_head.safetensors").rename("m/trinity.png")
+    assert command("paramreg check m") == 1
+    Path("m/pytorch_model.bin").rename("init.pth.tar")
+    assert command("paramreg check init.pth.tar") == 0
+
+
+def test_json_that_was_edited_by_hand_is_named_as_the_cause():
+    folder({EMBED: A})
+    Path("m/config.json").write_text('{\n"vocab_size": 8,\n}')
+    with pytest.warns(ParamregWarning, match=r"line \d column"):
+        pr.check_checkpoint("m")
+    Path("index.json").write_text('// shards\n{"weight_map": {}}')
+    with pytest.raises(pr.FormatError, match="not valid JSON"):
+        pr.check_checkpoint("index.json")

@@ -67,3 +67,19 @@ def test_external_data_must_be_whole_and_in_the_folder(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"\x04data", b"\x04../a"))
     with pytest.raises(pr.FormatError, match="outside the model's folder"):
         Checkpoint(path)
+
+
+def test_a_repair_moves_all_external_data_and_overwrites_none(tmp_path):
+    model = onnx.load(str(save(tmp_path / "plain.onnx")))
+    value = onnx.numpy_helper.from_array(TABLE + 1)
+    model.graph.node.append(helper.make_node("Constant", [], ["k"], value=value))
+    (old := tmp_path / "old").mkdir()
+    options = {"location": "b.onnx.data", "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, str(old / "a.onnx"), save_as_external_data=True, **options)
+    with pytest.raises(pr.ParamregError, match=r"b\.onnx\.data is the source"):
+        pr.repair_checkpoint(old / "a.onnx", old / "b.onnx")
+
+    pr.repair_checkpoint(old, new := tmp_path / "new")
+    assert {path.name for path in new.iterdir()} == {"a.onnx", "a.onnx.data"}
+    constant = onnx.load(str(new / "a.onnx")).graph.node[-1].attribute[0].t
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(constant), TABLE + 1)

@@ -197,3 +197,16 @@ def test_every_truncation_is_refused(tmp_path, name):
         (tmp_path / "a.pt").write_bytes(data[:length])
         with pytest.raises(pr.FormatError, match="a.pt"):
             Checkpoint(tmp_path / "a.pt")
+
+
+def test_numbers_as_keys_and_one_dict_under_two_keys_lose_nothing(pytorch, tmp_path):
+    weights = {"w": pytorch.ones(2)}
+    pytorch.save({"g": weights, "ema": weights, "heads": {0: pytorch.ones(3)}}, tmp_path / "a.pt")
+    names = Checkpoint(tmp_path / "a.pt").names()
+    assert names == {"g.w": ("g.w", "ema.w"), "heads.0": ("heads.0",)}
+
+
+def test_the_loss_beside_a_whole_module_is_not_taken_for_its_weights(pytorch, tmp_path):
+    pytorch.save({"model": pytorch.nn.Linear(2, 2), "loss": pytorch.ones(())}, tmp_path / "a.pt")
+    with pytest.raises(pr.FormatError, match="Save the state_dict"):
+        Checkpoint(tmp_path / "a.pt")
