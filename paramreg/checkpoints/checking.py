@@ -188,18 +188,26 @@ class Examination:
         )
         return Finding("lost", [name], message)
 
+    def prefix(self) -> str | None:
+        """What `torch.compile` or `DistributedDataParallel` has put before every name."""
+        found = {match[0] if (match := _WRAPPER.match(n)) else None for n in self.file.tensors}
+        return found.pop() if len(found) == 1 else None
+
     def wrapped(self) -> Iterator[Finding]:
-        """The finding for the model of a folder whose names all have a wrapper's prefix."""
-        file, names = self.file, list(self.file.tensors)
-        is_model = self.source != file.path and file.architecture.name
-        prefix = _WRAPPER.match(names[0]) if names and is_model else None
-        if prefix and all(name.startswith(prefix[0]) for name in names):
-            message = (
-                f"Every name starts with {prefix[0]!r}, so {file.architecture.name} would find "
-                "none of them, and run with random values. No tie was checked. Save the model "
-                "again, without its torch.compile or DistributedDataParallel."
-            )
-            yield Finding("lost", names, message)
+        """The finding for a folder's model whose weights a prefix or a key hides altogether."""
+        file = self.file
+        if self.source == file.path or not file.architecture.name:
+            return
+        if prefix := self.prefix():
+            why = f"Every name starts with {prefix!r}"
+            mend = "No tie was checked. Save the model again, without its wrapper."
+        elif file.is_nested:
+            why = f"{file.path.name} has its weights under a key, as a training checkpoint does"
+            mend = f"To mend it: {self.command()}"
+        else:
+            return
+        harm = f"{file.architecture.name} would find none of them, and run with random values"
+        yield Finding("lost", list(file.tensors), f"{why}, so {harm}. {mend}")
 
     def stale_index(self) -> Iterator[Finding]:
         """The findings for an index that disagrees with its shards."""

@@ -49,6 +49,8 @@ class Checkpoint(Mapping[str, Array]):
     index: Index | None = None
     #: The keys of what a `torch.save` file holds beside the weights.
     beside: tuple[str, ...] = ()
+    #: Whether its weights are under a key such as `model`.
+    is_nested = False
 
     def __init__(self, path: PathLike, *, mending: bool = False) -> None:
         self.path = locate(given := files.as_path(path))
@@ -177,7 +179,7 @@ class Checkpoint(Mapping[str, Array]):
 
     def _read_torch(self, archive: zipfile.ZipFile | None) -> Contents:
         file = torch_file.File(self.path, archive)
-        self.container, self.beside = "torch", tuple(file.beside())
+        self.container, self.beside, self.is_nested = "torch", tuple(file.beside()), file.is_nested
         return file.contents()
 
     def _read_index(self, text: bytes, mending: bool) -> Contents:

@@ -149,6 +149,7 @@ class File:
         with files.unzipping(path, "This file of torch.save"):
             self._top = self._open_zip(archive) if archive else self._open_legacy()
         self._weights = pickles.section(self._top, _has_tensors)
+        self.is_nested = self._weights is not self._top
 
     def _open_zip(self, archive: zipfile.ZipFile) -> Any:
         root = (pickle_of(archive) or "").removesuffix("data.pkl")
@@ -215,7 +216,7 @@ class File:
     def beside(self) -> list[str]:
         """The keys of what the file holds beside the weights, such as an optimizer."""
         top = self._top if isinstance(self._top, dict) else {}
-        if self._weights is not self._top:
+        if self.is_nested:
             return [as_text(key) for key, value in top.items() if value is not self._weights]
         return [as_text(key) for key, value in top.items() if not _has_tensors({key: value})]
 

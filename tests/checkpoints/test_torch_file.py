@@ -210,3 +210,13 @@ def test_the_loss_beside_a_whole_module_is_not_taken_for_its_weights(pytorch, tm
     pytorch.save({"model": pytorch.nn.Linear(2, 2), "loss": pytorch.ones(())}, tmp_path / "a.pt")
     with pytest.raises(pr.FormatError, match="Save the state_dict"):
         Checkpoint(tmp_path / "a.pt")
+
+
+def test_a_training_checkpoint_in_the_place_of_a_folders_model_is_unpacked(pytorch, tmp_path):
+    (old := tmp_path / "old").mkdir()
+    (old / "config.json").write_text('{"architectures": ["BertModel"]}')
+    pytorch.save({"model": {"w": pytorch.ones(2)}}, old / "pytorch_model.bin")
+    (finding,) = pr.check_checkpoint(old)
+    assert finding.kind == "lost" and "under a key" in finding.message
+    assert pr.repair_checkpoint(old, tmp_path / "new") == [finding]
+    assert pytorch.load(tmp_path / "new" / "pytorch_model.bin")["w"].tolist() == [1, 1]
