@@ -1,5 +1,8 @@
 """Errors that are also the built-in exception that Caffe2 raises in the same place."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from paramreg.errors import ParamregError
 
 
@@ -38,3 +41,12 @@ def require(condition: object, message: str) -> None:
 def out_of_scope(what: str, area: str) -> OutOfScopeError:
     """The error for using `what`, which belongs to `area`, such as 'schema'."""
     return OutOfScopeError(f"{what} is out of scope: paramreg.caffe2 leaves out {area}.")
+
+
+@contextmanager
+def as_runtime_error() -> Iterator[None]:
+    """Raise the block's errors as Caffe2 does when it creates or runs a net."""
+    try:
+        yield
+    except ParamregError as error:
+        raise Caffe2RuntimeError(str(error)) from None

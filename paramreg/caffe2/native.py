@@ -9,13 +9,13 @@ from paramreg.arrays import FLOAT32
 from paramreg.caffe2.errors import Caffe2TypeError, Caffe2ValueError
 from paramreg.caffe2.python import core, model_helper, workspace
 from paramreg.caffe2.python._declarations import first_value
-from paramreg.errors import UnknownNameError, call_site, did_you_mean
+from paramreg.errors import call_site
 from paramreg.graph import UNKNOWN, Graph, Op, TensorType, Versions
 from paramreg.model import BlobReference, ModelHelper
 from paramreg.ops.control.branches import BOX
 from paramreg.ops.control.captures import with_captures
 from paramreg.ops.emit import is_temporary
-from paramreg.passes.partial import needed_for
+from paramreg.passes.partial import final_value, needed_for
 from paramreg.registry import Parameter, ParameterTags, Request
 from paramreg.runtime import Workspace
 
@@ -77,9 +77,7 @@ def _forward(ops: Sequence[Op], fed: Collection[str], wanted: Sequence[str]) -> 
     """The operators that compute activations from what is fed."""
     versions = Versions(ops)
     for name in (*fed, *wanted):
-        if name not in versions.final:
-            hint = did_you_mean(name, versions.final)
-            raise UnknownNameError(f"The net has no blob {name!r}.{hint}")
+        final_value(versions, name)  # It refuses an unknown name.
     cut = {name for name in fed if name not in versions.external}
     kept: list[Op] = []
     activations: set[str] = set()
@@ -149,8 +147,8 @@ class _Source:
     def declaration(self, name: str) -> Parameter:
         """A parameter as the init net and the lists of parameters have it by now."""
         value, known = _value(name), self._model.registry.blobs.get(name)
-        held = UNKNOWN if value is None else TensorType.of(value)
-        first = first_value(name, self._model.get_param_info(name), self._made_by, held)
+        current = UNKNOWN if value is None else TensorType.of(value)
+        first = first_value(name, self._model.get_param_info(name), self._made_by, current)
         if first.shape is None:
             raise Caffe2ValueError(f"The shape of {name!r} is unknown. Feed or load it first.")
         made = Parameter(name, first.shape, first.dtype, first.initializer, master=first.master)

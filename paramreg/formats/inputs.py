@@ -73,11 +73,8 @@ class _Search:
     """Looks for input types that every shape rule of a net accepts."""
 
     def __init__(self, net: Net, declared: Mapping[str, TensorType]) -> None:
-        self.versions, self.parameters, self.declared = (
-            net.versions(),
-            net.stored_types(),
-            declared,
-        )
+        self.versions, self.parameters = net.versions(), net.stored_types()
+        self.declared = declared
         self.readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for index, reads in enumerate(self.versions.reads):
             for position, value in enumerate(reads):

@@ -1,7 +1,5 @@
 """Blob versions: which write each read sees, in nets that reuse names."""
 
-import itertools
-import operator
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from paramreg.graph.nodes import Op
@@ -61,21 +59,10 @@ class Versions:
 
 def read_from_outside(ops: Iterable[Op], outputs: Iterable[str] = ()) -> dict[str, None]:
     """In order, the blobs that `ops` read before they write them, or `outputs` that none writes."""
-    seen: set[str] = set()
-    read: dict[str, None] = {}
-    for op in ops:
-        if not seen.issuperset(op.inputs):
-            for name in op.inputs:
-                if name not in seen:
-                    read[name] = None
-            seen.update(op.inputs)
-        seen.update(op.outputs)
-    for name in outputs:
-        if name not in seen:
-            read[name] = None
-    return read
+    versions = Versions(ops)
+    return dict.fromkeys([*versions.external, *(n for n in outputs if n not in versions.final)])
 
 
 def written_by(ops: Iterable[Op]) -> Iterator[str]:
     """The outputs of each operator in turn."""
-    return itertools.chain.from_iterable(map(operator.attrgetter("outputs"), ops))
+    return (name for op in ops for name in op.outputs)

@@ -56,13 +56,13 @@ class Layer:
 
     def size(self, axis: int, *, onwards: bool = False) -> int:
         """The input's size on one axis, or on all from that one."""
-        shape = self._shape or self.shape
+        shape = self.shape
         if not -len(shape) <= axis < len(shape):
             raise ShapeError(
                 f"The layer {self.name!r} needs axis {axis} of {self.x!r}, which has the shape "
                 f"{shape}."
             )
-        size = count(shape[axis:]) if onwards and shape[axis:][1:] else shape[axis]
+        size = count(shape[axis:]) if onwards else shape[axis]
         if size is None:
             raise ShapeError(
                 f"The layer {self.name!r} takes its size from axis {axis}{' onwards' * onwards} "
@@ -85,14 +85,11 @@ class Layer:
     ) -> BlobReference:
         """The parameter `<name>_<suffix>`, in its own dtype."""
         dtype: DType | None = self.dtype
-        if dtype is FLOAT32 and initializer is None:
+        if dtype == FLOAT16 and tag != ParameterTags.COMPUTED:
+            default = init.Half(default)
+        is_converted = isinstance(initializer, init.Given) and initializer.dtype != FLOAT16
+        if not is_converted and (dtype == FLOAT32 or getattr(initializer, "master", None)):
             dtype = None
-        else:
-            if dtype == FLOAT16 and tag != ParameterTags.COMPUTED:
-                default = init.Half(default)
-            is_converted = isinstance(initializer, init.Given) and initializer.dtype != FLOAT16
-            if not is_converted and (dtype == FLOAT32 or getattr(initializer, "master", None)):
-                dtype = None
         return self.model.create_param(
             BlobReference(f"{self.name}_{suffix}"),
             shape,

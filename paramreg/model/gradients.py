@@ -135,7 +135,7 @@ def add_gradients(
     """Append gradient operators to a model's net. The caller holds a transaction."""
     losses = seeds(net, loss, head_grads)
     allowed = trainable(net, registry)
-    targets = allowed if wrt is None else _differentiable(net, registry, wrt, set(allowed))
+    targets = allowed if wrt is None else _differentiable(net, wrt, set(allowed))
     modes = _modes(net, targets, grad_req)
     summed = [name for name, mode in modes.items() if mode == "add"]
     wanted = [name for name, mode in modes.items() if mode != "null"]
@@ -162,7 +162,7 @@ def add_gradients(
     return Gradients(net, found)
 
 
-def _differentiable(net: Net, registry: Registry, wrt: Any, allowed: set[str]) -> list[str]:
+def _differentiable(net: Net, wrt: Any, allowed: set[str]) -> list[str]:
     names = known_blobs(net, wrt)
     if not names:
         raise ParamregError("wrt is empty.")

@@ -116,8 +116,7 @@ class Net(Operators):
                 f"{kind} takes its inputs in one list, then its outputs, then keywords: "
                 f"net.{kind}([a, b], 'y', key=value)."
             )
-        if args:
-            inputs, outputs = args.pop("inputs", inputs), args.pop("outputs", outputs)
+        inputs, outputs = args.pop("inputs", inputs), args.pop("outputs", outputs)
         builder = self.builder
         types = builder.types
         asked = tuple([name_in(self, blob) for blob in _listed(inputs)])

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from paramreg.arrays import FLOAT16, FLOAT32, is_float
+from paramreg.arrays import FLOAT16, is_float
 from paramreg.collector import collector_paused
 from paramreg.errors import ParamregError
 from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType, fresh_name
@@ -83,9 +83,8 @@ class _Pass:
         labels, targets = self.labels, self.targets
         active = self.taken if self.request.wrt is None else self._downstream_of(targets)
         self._seed_losses()
-        is_unused = self.parts.keys().isdisjoint
         for op, inputs, outputs in zip(self.ops[::-1], labels.inputs[::-1], labels.outputs[::-1]):
-            if not is_unused(outputs):
+            if not self.parts.keys().isdisjoint(outputs):
                 self._step_back(op, inputs, outputs, active)
         for label, name in targets.items():
             self._finish(label, name)
@@ -102,7 +101,7 @@ class _Pass:
             if not (active.isdisjoint(inputs) or op.type in stopping):
                 for label in outputs:
                     dtype = types.get(label, UNKNOWN).dtype
-                    if dtype is FLOAT32 or dtype is None or is_float(dtype):
+                    if dtype is None or is_float(dtype):
                         active.add(label)
         return active
 
@@ -115,8 +114,8 @@ class _Pass:
         self, op: Op, inputs: Sequence[str], outputs: Sequence[str], active: set[str]
     ) -> None:
         """Turn the gradients of one operator's outputs into those of its inputs."""
-        g, parts, needs = self.g, self.parts, [*map(active.__contains__, inputs)]
-        if True not in needs or OPERATORS.get(op.type, Operator).stops_gradient:
+        g, parts, needs = self.g, self.parts, [label in active for label in inputs]
+        if not any(needs) or OPERATORS.get(op.type, Operator).stops_gradient:
             return
         key = (op.type, id(op.args) if op.args else 0, len(inputs), len(outputs))
         rule = self.bound.get(key) or self.bound.setdefault(key, bind(op))
@@ -211,13 +210,7 @@ class _Pass:
                     indices = claim(indices, f"{name}_grad_indices")
                 values = claim(gradient.values, f"{name}_grad_values")
                 named[name] = GradientSlice(names.get(indices, indices), values)
-        get, is_unnamed, renamed = names.get, names.keys().isdisjoint, ops + copies
-        for place, op in enumerate(renamed):
-            inputs, outputs = op.inputs, op.outputs
-            if not (is_unnamed(outputs) and is_unnamed(inputs)):
-                blobs = tuple(map(get, inputs, inputs)), tuple(map(get, outputs, outputs))
-                renamed[place] = op._replace(inputs=blobs[0], outputs=blobs[1])
-        return renamed, named
+        return [op.renamed(names) for op in ops + copies], named
 
 
 def blobs_of(gradient: Gradient) -> tuple[str, ...]:

@@ -11,20 +11,17 @@ class Labels:
 
     def __init__(self, ops: Sequence[Op], taken: set[str]) -> None:
         self.ops = ops
-        #: Per operator, the labels of its inputs, and those of its outputs.
-        self.inputs, self.outputs = [op.inputs for op in ops], [op.outputs for op in ops]
         self._versions = versions = Versions(ops)
         taken.update(versions.final)
         #: Per value.
         self.all = labels = list(versions.names)
-        self._overwrites = len(labels) > len(versions.final)
-        if self._overwrites:
-            for value, name in enumerate(labels):
-                if versions.final[name] != value:
-                    labels[value] = fresh_name(f"{name}_autosplit_v{value}", taken)
-                    taken.add(labels[value])
-            self.inputs = [tuple(map(labels.__getitem__, reads)) for reads in versions.reads]
-            self.outputs = [tuple(map(labels.__getitem__, writes)) for writes in versions.writes]
+        for value, name in enumerate(labels):
+            if versions.final[name] != value:
+                labels[value] = fresh_name(f"{name}_autosplit_v{value}", taken)
+                taken.add(labels[value])
+        #: Per operator, the labels of its inputs, and those of its outputs.
+        self.inputs = [tuple(map(labels.__getitem__, reads)) for reads in versions.reads]
+        self.outputs = [tuple(map(labels.__getitem__, writes)) for writes in versions.writes]
 
     def of(self, names: Collection[str]) -> dict[str, str]:
         """The label of each blob, with its name: of the value from outside, else of its last."""
@@ -33,8 +30,6 @@ class Labels:
 
     def of_all(self) -> dict[str, str]:
         """`of` every blob, as in Caffe2, which names the gradient of a blob's first version."""
-        if not self._overwrites:
-            return dict(zip(self.all, self.all))
         first = dict(zip(reversed(self._versions.names), reversed(self.all)))
         return {first[name]: name for name in self._versions.final}
 
@@ -45,7 +40,7 @@ class Labels:
     def keeping(self, read: Iterable[str]) -> Sequence[Op]:
         """The operators, copying aside each value of `read` that one of them overwrites."""
         versions = self._versions
-        stale = self._overwrites and set(self.all).difference(versions.final).intersection(read)
+        stale = set(self.all).difference(versions.final).intersection(read)
         if not stale:
             return self.ops
         current = {name: self.all[value] for name, value in versions.external.items()}

@@ -97,7 +97,7 @@ def for_testing(op: Op) -> Op:
 def hold_still(ops: Sequence[Op], frozen: Container[str], taken: Collection[str]) -> list[Op]:
     """`ops` with no write to a `frozen` blob: batch norm on frozen statistics is in test mode."""
     read = {name for op in ops for name in op.inputs}
-    held = []
+    kept = []
     for op in ops:
         if READS in op.args and any(name in frozen for name in op.outputs):
             inner = {name for name, blob in zip(op.args[WRITES], op.outputs) if blob in frozen}
@@ -109,8 +109,8 @@ def hold_still(ops: Sequence[Op], frozen: Container[str], taken: Collection[str]
                 op = tested
             unused = [fresh_name(f"{n}_unused", taken) if n in frozen else n for n in op.outputs]
             op = op._replace(outputs=tuple(unused))
-        held.append(op)
-    return held
+        kept.append(op)
+    return kept
 
 
 def without(ops: Iterable[Op], *, gone: Iterable[str] = (), gradients: bool = False) -> list[Op]:

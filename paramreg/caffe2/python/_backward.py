@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from paramreg import graph
-from paramreg.caffe2.errors import Caffe2RuntimeError
+from paramreg.caffe2.errors import Caffe2RuntimeError, as_runtime_error
 from paramreg.caffe2.python._absent import absent
 from paramreg.caffe2.python._blobs import ONE_BLOB, BlobReference, GradientSlice, blob_name
-from paramreg.errors import ParamregError, did_you_mean
+from paramreg.errors import did_you_mean
 from paramreg.graph import Op, TensorType
 from paramreg.ops.control.captures import with_captures
 from paramreg.ops.emit import Gradient
@@ -44,10 +44,8 @@ def backward_pass(
         reuse_names=True,
         weights_on_request=True,
     )
-    try:
+    with as_runtime_error():
         result = differentiate(captured, request)
-    except ParamregError as error:
-        raise Caffe2RuntimeError(str(error)) from None
     forward = ops
     if result.forward is not captured:
         as_given = dict(zip(map(id, captured), ops))

@@ -35,9 +35,9 @@ def first_value(
     name: str,
     info: ParameterInfo | None,
     made_by: Callable[[str], Sequence[Op]],
-    held: TensorType = UNKNOWN,
+    current: TensorType = UNKNOWN,
 ) -> FirstValue:
-    """A blob as the init net makes it, else as its `info` or its `held` value describe it.
+    """A blob as the init net makes it, else as its `info` or its `current` value describe it.
 
     `made_by` gives the operators that make a blob from nothing.
     """
@@ -46,9 +46,9 @@ def first_value(
         ops = ()
     shape, dtype = infer_blobs(ops, {}, strict=False).get(name, UNKNOWN)
     if shape is None or None in shape:
-        shape = dimensions(info.shape) if info and info.shape is not None else held.shape
+        shape = dimensions(info.shape) if info and info.shape is not None else current.shape
     if dtype is None:
-        dtype = FLOAT32 if held.dtype is None else held.dtype
+        dtype = FLOAT32 if current.dtype is None else current.dtype
     copy = info and info.blob_copy and master_copy(info)
     if copy and dtype == FLOAT16 and (full := made_by(str(copy))):
         return FirstValue(shape, dtype, init.Half(Recorded(full, str(copy))), str(copy))

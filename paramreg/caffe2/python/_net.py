@@ -22,11 +22,7 @@ from paramreg.caffe2.python._blobs import (
     scoped_names,
 )
 from paramreg.caffe2.python._body import Body
-from paramreg.caffe2.python._operators import (
-    argument_value,
-    require_in_scope,
-    settings_of,
-)
+from paramreg.caffe2.python._operators import argument_value, require_in_scope, settings_of
 from paramreg.collector import collector_paused
 from paramreg.errors import UnknownNameError, call_site, did_you_mean
 from paramreg.graph import Graph, Op, TensorType, Versions

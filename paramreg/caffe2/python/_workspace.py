@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.caffe2.errors import Caffe2RuntimeError, OutOfScopeError
+from paramreg.caffe2.errors import Caffe2RuntimeError, OutOfScopeError, as_runtime_error
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import core, utils
 from paramreg.caffe2.python._blobs import blob_name
@@ -110,10 +110,8 @@ class Stage:
         for rest in {op.rest for op in graph.ops}:
             note_device(caffe2_pb2.OperatorDef.FromString(rest).device_option)
         note_device(caffe2_pb2.NetDef.FromString(graph.rest).device_option)
-        try:
+        with as_runtime_error():
             graph = graph.holding(tuple(with_captures(graph.ops)))
-        except ParamregError as error:
-            raise Caffe2RuntimeError(str(error)) from None
         versions = Versions(graph.ops)
         self.written = [
             name
@@ -127,10 +125,8 @@ class Stage:
             persistent.clear()
         if keep is None:
             keep = [name for name in self.written if name not in persistent]
-        try:
+        with as_runtime_error():
             self.plan = Plan(graph, keep, persistent, versions=versions)
-        except ParamregError as error:
-            raise Caffe2RuntimeError(str(error)) from None
         # A program's own function may wait for another thread, so it must not hold the lock.
         acts = not self._is_python and any(map(has_effects, graph.ops))
         self._takes_turns = bool(persistent) or acts
@@ -310,11 +306,9 @@ class Workspace:
             outer = [name for name in stage.plan.inputs if name not in written]
             self.refuse_missing(graph.name, [name for name in outer if name not in cells])
             written.update(stage.written)
-        try:
+        with as_runtime_error():
             for op in {(op.type, id(op.args)): op for op in graph.ops}.values():
                 bind(op)
-        except ParamregError as error:
-            raise Caffe2RuntimeError(str(error)) from None
         for name in written:
             cells.setdefault(name, EMPTY)
         self.nets[graph.name] = created

@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from paramreg.arrays import CAFFE2_CODES, as_dtype
-from paramreg.caffe2.errors import Caffe2KeyError, Caffe2RuntimeError
+from paramreg.caffe2.errors import Caffe2KeyError, Caffe2RuntimeError, as_runtime_error
 from paramreg.caffe2.proto import caffe2_pb2
 from paramreg.caffe2.python import _predictor, core, scope, utils
 from paramreg.caffe2.python._absent import stand_ins
@@ -19,7 +19,7 @@ from paramreg.caffe2.python._blobs import blob_name
 from paramreg.caffe2.python._steps import as_plan_def
 from paramreg.caffe2.python._workspace import EMPTY, CreatedNet
 from paramreg.caffe2.python._workspace import Workspace as Workspace
-from paramreg.errors import FormatError, ParamregError, did_you_mean, warn
+from paramreg.errors import FormatError, did_you_mean, warn
 from paramreg.graph import TensorType
 from paramreg.ops import OPERATORS
 from paramreg.ops.control.captures import with_captures
@@ -282,11 +282,9 @@ def InferShapesAndTypes(
             blob_name(name): TensorType(tuple(dims), as_dtype((blob_types or {}).get(name, "f")))
             for name, dims in blob_dimensions.items()
         }
-    try:
+    with as_runtime_error():
         ops = [op for net in nets for op in core.as_graph(net).ops]
         known = infer_blobs(with_captures(ops, given), given)
-    except ParamregError as error:
-        raise Caffe2RuntimeError(str(error)) from None
     shapes, types = {}, {}
     for name, (shape, dtype) in known.items():
         if shape is None or None in shape or dtype is None or is_temporary(name):

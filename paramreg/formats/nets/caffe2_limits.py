@@ -16,28 +16,9 @@ _TAKEN_BY = {
     "float16": _MOVES | {"HalfToFloat", "SparseLengthsMean", "SparseLengthsSum"},
     "float64": _MOVES | {"Add", "Cast", "Div", "Mul", "ReduceSum", "Sub", "Transpose"},
 }
-_IN_PLACE = {
-    "Add",
-    "AtomicIter",
-    "Clip",
-    "Div",
-    "Dropout",
-    "Elu",
-    "ExpandDims",
-    "Iter",
-    "LeakyRelu",
-}
-_IN_PLACE |= {
-    "Mul",
-    "PRelu",
-    "RecurrentNetwork",
-    "Relu",
-    "Reshape",
-    "Scale",
-    "Sigmoid",
-    "SpatialBN",
-}
-_IN_PLACE |= {"Squeeze", "StopGradient", "Sub", "Sum", "Tanh"}
+_IN_PLACE = {"Add", "AtomicIter", "Clip", "Div", "Dropout", "Elu", "ExpandDims", "Iter", "Mul"}
+_IN_PLACE |= {"LeakyRelu", "PRelu", "RecurrentNetwork", "Relu", "Reshape", "Scale", "Sigmoid"}
+_IN_PLACE |= {"SpatialBN", "Squeeze", "StopGradient", "Sub", "Sum", "Tanh"}
 _NEED_INT32_LABELS = frozenset({"Accuracy", "LabelCrossEntropy", "SoftmaxWithLoss"})
 
 

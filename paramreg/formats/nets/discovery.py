@@ -67,10 +67,10 @@ def build_model(init: NetFile, predict: NetFile, input_shapes: Mapping[str, Any]
     with files.reading(init.path):
         site = Site(str(init.path), 0)
         for name in dict.fromkeys([*(name for name in entries if name in made), *made]):
-            is_spare = name not in survey.uses and (
+            is_idle = name not in survey.uses and (
                 name in versions.final or made[name].is_placeholder
             )
-            if name in entries or not (name in inputs or is_spare):
+            if name in entries or not (name in inputs or is_idle):
                 _declare(model, name, made[name], entries.get(name), survey.tag(name), site)
         _link_masters(model)
         _check_adapters(model, predict.graph)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from paramreg.arrays import STRING
+from paramreg.arrays import STRING, raw_bytes
 from paramreg.checkpoints.files import PathLike, replacing
 from paramreg.errors import ParamregError, ShapeError
 from paramreg.formats.onnx.builder import IR_VERSION, OPSET, Body, Node
@@ -121,8 +121,10 @@ def _type_code(dtype: DType) -> int:
 
 def _value(parameter: Parameter, values: Snapshot) -> Array:
     value = whole_value(values, parameter.name)
-    if (held := TensorType.of(value)) != parameter.type:
-        raise ShapeError(f"{parameter.name!r} is {parameter.type}, but the workspace holds {held}.")
+    if (found := TensorType.of(value)) != parameter.type:
+        raise ShapeError(
+            f"{parameter.name!r} is {parameter.type}, but the workspace holds {found}."
+        )
     return value
 
 
@@ -148,4 +150,4 @@ def _fill_outside(tensor: TensorProto, value: Array, data: BinaryIO, location: s
     tensor.data_location = TensorProto.EXTERNAL
     for key, entry in {"location": location, "offset": data.tell(), "length": value.nbytes}.items():
         tensor.external_data.add(key=key, value=str(entry))
-    data.write(value.ravel().view(np.uint8).data)
+    data.write(raw_bytes(value).data)

@@ -1,3 +1,3 @@
 """Operators that count, check or steer a run."""
 
-from paramreg.ops.control import branches, counters, guards, halt, python, recurrent
+from paramreg.ops.control import branches, counters, guards, python, recurrent

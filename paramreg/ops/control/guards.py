@@ -1,4 +1,4 @@
-"""Operators that stop a run at a bad value, and one that only marks a blob as spent."""
+"""Operators that stop a run, at a bad value or early, and one that only marks a blob as spent."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,8 +9,9 @@ from paramreg.errors import ParamregError
 from paramreg.graph import Array
 from paramreg.ops.base import Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
+from paramreg.ops.context import Halt
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.shapes import Tensor, require, require_float
+from paramreg.ops.shapes import Tensor, require, require_float, require_integer
 
 
 def _require_all(good: Any, x: Array, problem: str) -> None:
@@ -72,6 +73,29 @@ class NanCheck(Operator):
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
         yield case(draw.floats(*draw.shape()))
+
+
+@register_op
+class HaltUnlessMultiple(Operator):
+    """Skips the rest of the net unless the counter is a multiple of `period`."""
+
+    inputs = "counter"
+    outputs = ""
+    has_effects = stops_gradient = True
+    in_caffe2 = False
+    period: int
+
+    def setup(self) -> None:
+        require(self.period > 0, f"period={self.period} must be positive")
+
+    def infer(self, counter: Tensor) -> tuple[()]:
+        require_integer(counter, "the counter")
+        return ()
+
+    def run(self, counter: Array) -> tuple[()]:
+        if counter.item() % self.period:
+            raise Halt
+        return ()
 
 
 @register_op

@@ -13,6 +13,7 @@ from paramreg.arrays import (
     STRING,
     as_dtype,
     as_shape,
+    byte_string,
     is_float,
     require_memory,
 )
@@ -108,7 +109,7 @@ class _Valued(Fill):
         super().setup()
         dtype = self.result_dtype()
         if dtype == STRING:
-            self.value = str(self.args.get("value", "")).encode(errors="surrogateescape")
+            self.value = byte_string(str(self.args.get("value", "")))
             return
         if not isinstance(self.value, int | float | np.number | np.bool_):
             raise ParamregError(f"'value' must be a number, not {self.value!r}")

@@ -21,13 +21,8 @@ def _dots(a: Array, b: Array) -> Any:
     return np.einsum("ij,ij->i", a, b)
 
 
-def _as_rows(x: Array) -> Array:
-    """One example per row. Each element of a vector is an example, and so is a scalar."""
-    return as_matrix(x, 1)
-
-
 class _Pairwise(KeepsDtype):
-    """One number for each example of X and the same example of Y."""
+    """One number for each pair of examples. A vector's elements are examples, as is a scalar."""
 
     inputs = "X Y"
     outputs = "Z"
@@ -41,7 +36,7 @@ class _Pairwise(KeepsDtype):
 
     @widened
     def run(self, x: Array, y: Array) -> Any:
-        return self.measure(_as_rows(x), _as_rows(y))
+        return self.measure(as_matrix(x, 1), as_matrix(y, 1))
 
     def gradient(self, g: Backward) -> Gradients:
         return list(g.add(f"{type(self).__name__}Gradient", [*g.inputs, g.grad()], 2))
@@ -65,7 +60,7 @@ class _PairwiseGradient(KeepsDtype):
 
     @widened
     def run(self, x: Array, y: Array, dz: Array) -> tuple[Any, ...]:
-        shape, x, y, dz = x.shape, _as_rows(x), _as_rows(y), dz.reshape(-1, 1)
+        shape, x, y, dz = x.shape, as_matrix(x, 1), as_matrix(y, 1), dz.reshape(-1, 1)
         return (
             self.slopes(x, y, dz).reshape(shape) if self.wanted[0] else None,
             self.slopes(y, x, dz).reshape(shape) if self.wanted[1] else None,

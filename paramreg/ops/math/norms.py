@@ -10,11 +10,7 @@ from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.nn.standardize import divisor, sum_over, widened
-from paramreg.ops.shapes import (
-    Tensor,
-    canonical_axis,
-    require_float,
-)
+from paramreg.ops.shapes import Tensor, canonical_axis, require_float
 
 #: Normalize divides by at least this.
 _LEAST_NORM = 1e-12

@@ -148,7 +148,7 @@ class _AtIndices(KeepsDtype):
         same_shape(indices.shape, (*x.shape[:axis], None, *x.shape[axis + 1 :]))
 
     def lanes(self, indices: Array, x: Array) -> tuple[Array, Array]:
-        """The indices, and zeros like X with a spare place for index −1, both with `axis` last."""
+        """The indices, and zeros like X with an extra place for index −1, both with `axis` last."""
         *others, size = x.swapaxes(self.axis, -1).shape
         wrong = indices[(indices < -1) | (indices >= size)]
         if wrong.size:

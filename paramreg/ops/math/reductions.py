@@ -10,20 +10,11 @@ from paramreg.arrays import FLOAT32, INT64
 from paramreg.errors import ParamregError
 from paramreg.graph import Array, TensorType
 from paramreg.ops.arguments import Ints
-from paramreg.ops.base import define, register_op
+from paramreg.ops.base import KeepsDtype, define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
+from paramreg.ops.math.broadcasting import total
 from paramreg.ops.math.elementwise import define_gradient, masked, nonzero
-from paramreg.ops.math.statistics import (
-    Average,
-    L1Norm,
-    L2Norm,
-    Largest,
-    Smallest,
-    Statistic,
-    SumOfSquares,
-    Total,
-)
 from paramreg.ops.shapes import (
     Tensor,
     canonical_axis,
@@ -35,6 +26,90 @@ from paramreg.ops.shapes import (
     require_rank,
     same_dim,
 )
+
+
+class Statistic(KeepsDtype):
+    """One number from many, and its gradient. Reduced axes stay, as ones."""
+
+    takes_integers: ClassVar[bool] = False
+    #: The result is one of the elements.
+    selects: ClassVar[bool] = False
+    #: The result is divided by the number of elements.
+    averages = False
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        """The statistic over `axes`."""
+        return total(x, axes)
+
+    def spread(self, dy: Array, x: Array, y: Any) -> Any:
+        """The gradient, in a shape that broadcasts to X's."""
+        return dy
+
+
+class Total(Statistic):
+    """The sum."""
+
+    takes_integers = True
+
+
+class Average(Statistic):
+    """The mean, which is 0 for no elements."""
+
+    averages = True
+
+
+class _Extreme(Statistic):
+    takes_integers = selects = True
+    function: ClassVar[np.ufunc]
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        if x.size:
+            return self.function.reduce(x, axes, keepdims=True)
+        limits = np.iinfo(x.dtype) if x.dtype.kind in "iu" else np.finfo(x.dtype)
+        initial = limits.min if self.function is np.maximum else limits.max
+        return self.function.reduce(x, axes, keepdims=True, initial=initial)
+
+    def spread(self, dy: Array, x: Array, y: Any) -> Any:
+        return masked(dy, x == y)
+
+
+class Largest(_Extreme):
+    """The maximum."""
+
+    function = np.maximum
+
+
+class Smallest(_Extreme):
+    """The minimum."""
+
+    function = np.minimum
+
+
+class L1Norm(Statistic):
+    """The sum of absolute values."""
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return total(np.abs(x), axes)
+
+    def spread(self, dy: Array, x: Array, y: Any) -> Any:
+        return np.sign(x) * dy
+
+
+class SumOfSquares(Statistic):
+    """The sum of squares."""
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return total(np.square(x), axes)
+
+
+class L2Norm(SumOfSquares):
+    """The Euclidean norm. Its gradient at zero is zero."""
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return np.sqrt(super().reduce(x, axes))
+
+    def spread(self, dy: Array, x: Array, y: Any) -> Any:
+        return x * masked(dy / y, y != 0)
 
 
 class _Reduction(Statistic):

@@ -19,9 +19,7 @@ from paramreg.ops.nn.standardize import (
     sum_over,
     widened,
 )
-from paramreg.ops.shapes import (
-    Tensor,
-)
+from paramreg.ops.shapes import Tensor
 
 
 class _BatchNorm(PerChannel):

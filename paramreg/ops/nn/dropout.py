@@ -13,10 +13,7 @@ from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import Context
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.fills.random_blocks import FRACTION, fractions
-from paramreg.ops.shapes import (
-    Tensor,
-    require_float,
-)
+from paramreg.ops.shapes import Tensor, require_float
 
 
 class _Dropout(Operator):

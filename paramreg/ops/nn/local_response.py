@@ -11,9 +11,7 @@ from paramreg.ops.base import register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.nn.standardize import PerChannel, refuse_gradient_of_statistics, widened
-from paramreg.ops.shapes import (
-    Tensor,
-)
+from paramreg.ops.shapes import Tensor
 
 
 class _LocalResponse(PerChannel):

@@ -12,11 +12,7 @@ from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.nn.cross_entropy import needs_float
 from paramreg.ops.nn.standardize import widened
-from paramreg.ops.shapes import (
-    Tensor,
-    require_float,
-    same_shape,
-)
+from paramreg.ops.shapes import Tensor, require_float, same_shape
 
 
 def _softplus(x: Array, linear: Any = 0) -> Any:

@@ -12,16 +12,8 @@ from paramreg.ops.base import KeepsDtype, Operator, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
 from paramreg.ops.nn.cross_entropy import label_places, labelled_rows
-from paramreg.ops.nn.standardize import (
-    widened,
-)
-from paramreg.ops.shapes import (
-    Tensor,
-    count,
-    require_float,
-    require_rank,
-    same_dim,
-)
+from paramreg.ops.nn.standardize import widened
+from paramreg.ops.shapes import Tensor, count, require_float, require_rank, same_dim
 
 
 @register_op

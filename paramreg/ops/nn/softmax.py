@@ -20,11 +20,7 @@ from paramreg.ops.nn.cross_entropy import (
     labelled_rows,
     needs_float,
 )
-from paramreg.ops.nn.standardize import (
-    divisor,
-    sum_over,
-    widened,
-)
+from paramreg.ops.nn.standardize import divisor, sum_over, widened
 from paramreg.ops.shapes import (
     Tensor,
     canonical_axis,

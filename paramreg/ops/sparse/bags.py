@@ -12,6 +12,7 @@ from paramreg.ops.base import KeepsDtype, Operator, define, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.context import require_room
 from paramreg.ops.emit import Backward, Gradients
+from paramreg.ops.math.linear import as_matrix
 from paramreg.ops.shapes import (
     Tensor,
     require,
@@ -21,7 +22,7 @@ from paramreg.ops.shapes import (
     same_dim,
 )
 from paramreg.ops.sparse.lookups import check_ids, take
-from paramreg.ops.sparse.segments import as_rows, segment_sum
+from paramreg.ops.sparse.segments import segment_sum
 
 
 def check_lengths(lengths: Array, total: int | None = None) -> Array:
@@ -284,7 +285,7 @@ class LengthsWeightedSumWithMainInputGradient(KeepsDtype):
         for_weights = None
         if self.wanted[1]:
             rows = data if ids is None else take(data, check_ids(ids, len(data)))
-            for_weights = np.einsum("ij,ij->i", as_rows(spread), as_rows(rows))
+            for_weights = np.einsum("ij,ij->i", as_matrix(spread, 1), as_matrix(rows, 1))
         return scaled(spread, weights) if self.wanted[0] else None, for_weights
 
 

@@ -27,11 +27,6 @@ from paramreg.ops.sparse.lookups import check_ids, take
 _FEW = 1 << 11
 
 
-def as_rows(x: Array) -> Array:
-    """`x` as a matrix with the same first axis."""
-    return x if x.ndim == 2 else x.reshape(len(x), math.prod(x.shape[1:]))
-
-
 def segment_sum(
     values: Array, segment_ids: Array, count: int, chosen: Array | None = None
 ) -> Array:

@@ -11,13 +11,7 @@ from paramreg.ops.arguments import Ints
 from paramreg.ops.base import KeepsDtype, register_op
 from paramreg.ops.cases import Case, Draw, case
 from paramreg.ops.emit import Backward, Gradients
-from paramreg.ops.shapes import (
-    Tensor,
-    require,
-    require_integer_vector,
-    same_dim,
-    same_shape,
-)
+from paramreg.ops.shapes import Tensor, require, require_integer_vector, same_dim, same_shape
 
 #: A bound beyond the end of every axis.
 END = 2**63 - 1

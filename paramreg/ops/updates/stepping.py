@@ -11,6 +11,7 @@ from paramreg.errors import ParamregError
 from paramreg.graph import Array, DType, TensorType
 from paramreg.ops.base import Operator
 from paramreg.ops.control.counters import require_counter
+from paramreg.ops.math.elementwise import BLOCK
 from paramreg.ops.shapes import (
     Tensor,
     count,
@@ -21,9 +22,6 @@ from paramreg.ops.shapes import (
     same_shape,
 )
 from paramreg.ops.sparse.lookups import check_ids, take
-
-#: Elements per block: a rule's operands and temporaries then stay in the cache.
-BLOCK = 1 << 15
 
 
 def require_number(tensor: Tensor, label: str) -> None:

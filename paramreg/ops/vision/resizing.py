@@ -45,6 +45,16 @@ class _Resize(Spatial):
         return Tensor(self.join(batch, channels, sizes), x.dtype)
 
 
+class _Forward(_Resize):
+    inputs = "X scales:computed?"
+
+    def infer(self, x: Tensor, scales: Tensor | None = None) -> Tensor:
+        return self.output(x, scales)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.add(f"{type(self).__name__}Gradient", [g.grad(), *g.inputs], **g.args)]
+
+
 def _scaled(size: int, scale: np.float32) -> int:
     return int(np.float32(size) * scale)
 
@@ -61,13 +71,8 @@ def _memory_order(x: Array) -> list[int]:
 
 
 @register_op
-class ResizeNearest(_Resize):
+class ResizeNearest(_Forward):
     """Scales height and width by repeating or dropping pixels. `scales` overrides the arguments."""
-
-    inputs = "X scales:computed?"
-
-    def infer(self, x: Tensor, scales: Tensor | None = None) -> Tensor:
-        return self.output(x, scales)
 
     def run(self, x: Array, scales: Array | None = None) -> Array:
         x, factors = self.channels_first(x), self.factors(scales)
@@ -78,10 +83,6 @@ class ResizeNearest(_Resize):
             repeats = _repeats(x.shape[axis], factors[axis - 2])
             y = y.take(np.arange(len(repeats)).repeat(repeats), order.index(axis))
         return self.in_order(y.transpose(np.argsort(order)))
-
-    def gradient(self, g: Backward) -> Gradients:
-        dx = g.ResizeNearestGradient([g.grad(), *g.inputs], **g.args)
-        return [dx, None][: self.n_inputs]
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
@@ -102,6 +103,10 @@ class _ResizeGradient(_Resize):
         for pair in zip(dy.shape, self.output(x, scales).shape):
             same_dim("the sizes of dY and Y", *pair)
         return Tensor(x.shape, require_float(dy, x))
+
+    def gradient(self, g: Backward) -> Gradients:
+        forward = type(self).__name__.removesuffix("Gradient")
+        return [g.add(forward, [g.grad(), *g.inputs[2:]], **g.args)]
 
 
 @register_op
@@ -124,9 +129,6 @@ class ResizeNearestGradient(_ResizeGradient):
             dy = dx
         return self.in_order(dy)
 
-    def gradient(self, g: Backward) -> Gradients:
-        return [g.ResizeNearest([g.grad(), *g.inputs[2:]], **g.args), None, None][: self.n_inputs]
-
 
 class _Bilinear(_Resize):
     order: Literal["NCHW"] = "NCHW"
@@ -140,10 +142,8 @@ def _neighbors(size: int, resized: int, like: Array) -> tuple[Array, Array, Arra
 
 
 @register_op
-class UpsampleBilinear(_Bilinear):
+class UpsampleBilinear(_Bilinear, _Forward):
     """Scales height and width by linear interpolation, with the corner pixels aligned."""
-
-    inputs = "X scales:computed?"
 
     def infer(self, x: Tensor, scales: Tensor | None = None) -> Tensor:
         require_float(x)
@@ -162,10 +162,6 @@ class UpsampleBilinear(_Bilinear):
             rest *= share
             x += rest
         return x
-
-    def gradient(self, g: Backward) -> Gradients:
-        dx = g.UpsampleBilinearGradient([g.grad(), *g.inputs], **g.args)
-        return [dx, None][: self.n_inputs]
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
@@ -192,10 +188,6 @@ class UpsampleBilinearGradient(_Bilinear, _ResizeGradient):
             weights[outputs, before] += 1 - share
             matrices.append(weights)
         return matrices[0].T @ dy @ matrices[1]
-
-    def gradient(self, g: Backward) -> Gradients:
-        ddy = g.UpsampleBilinear([g.grad(), *g.inputs[2:]], **g.args)
-        return [ddy, None, None][: self.n_inputs]
 
 
 class _Upsample(KeepsDtype):
