@@ -148,7 +148,8 @@ def embedding(
     The table has the shape of an `fc` weight, so a rule such as `{"head_w": "embed_w"}` ties them.
     """
     with Layer(model, x, name, reuse) as layer:
-        table = _table(layer, (num_embeddings, dim_out), weight_init, param_type)
+        shape = (num_embeddings, dim_out)
+        table = layer.declare("w", shape, ParameterTags.WEIGHT, weight_init, XAVIER, param_type)
         if table.dtype == FLOAT16:
             return layer.output("HalfToFloat", [model.net.Gather([table, layer.x], wrap_indices=0)])
         return layer.output("Gather", [table, layer.x], wrap_indices=0)
@@ -177,7 +178,8 @@ def embedding_bag(
         raise ParamregError(f"mode is 'sum' or, without weights, 'mean'; got {mode!r}.")
     net = model.net
     with Layer(model, x, name, reuse) as layer:
-        table = _table(layer, (num_embeddings, dim_out), weight_init, param_type)
+        shape = (num_embeddings, dim_out)
+        table = layer.declare("w", shape, ParameterTags.WEIGHT, weight_init, XAVIER, param_type)
         inputs: list[Any] = [layer.x] if weights is None else [weights, layer.x]
         if lengths is None:
             if len(layer.shape) != 2:
@@ -187,17 +189,6 @@ def embedding_bag(
             inputs = [net.FlattenToVec(blob) for blob in inputs]
         kind = _BAG_OPERATORS[mode] if weights is None else "SparseLengthsWeightedSum"
         return layer.output(kind, [table, *inputs, lengths])
-
-
-def _table(
-    layer: Layer,
-    shape: tuple[int, int],
-    initializer: Initializer | None,
-    param_type: ParameterType | None,
-) -> BlobReference:
-    return layer.declare(
-        "w", shape, ParameterTags.WEIGHT, initializer, XAVIER, param_type=param_type
-    )
 
 
 def prelu(

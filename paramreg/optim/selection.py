@@ -20,11 +20,8 @@ def select(
     `params` is None for all, a selection, or groups as in `torch.optim`: mappings of settings with
     a selection under "params". A group without one holds the parameters that no other does.
     """
-    listed = (
-        [params]
-        if isinstance(params, Mapping | str) or not hasattr(params, "__iter__")
-        else list(params)
-    )
+    is_one = isinstance(params, Mapping | str) or not hasattr(params, "__iter__")
+    listed = [params] if is_one else list(params)
     if not (listed and all(isinstance(group, Mapping) for group in listed)):
         listed = [{} if params is None else {"params": listed}]
     if sum("params" not in group for group in listed) > 1:

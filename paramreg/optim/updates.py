@@ -80,15 +80,9 @@ class Updates(Emitter):
             raise ShapeError(f"The learning rate {blob!r} must be a scalar, but it is {kind}.")
         number = self.Reshape([self.Cast([blob], to=dtype_code(FLOAT32))], shape=(1,))
         number = self._rates[rate] = self.agreed(self.Copy([number]), f"the learning rate {blob!r}")
-        self.Assert(
-            [
-                self.And(
-                    [self.GE([number, self.number(0)]), self.LT([number, self.number(math.inf)])]
-                )
-            ],
-            0,
-            error_msg=f"the learning rate {blob!r} must be a finite number of at least 0",
-        )
+        bounds = [self.GE([number, self.number(0)]), self.LT([number, self.number(math.inf)])]
+        rule = f"the learning rate {blob!r} must be a finite number of at least 0"
+        self.Assert([self.And(bounds)], 0, error_msg=rule)
 
     def agreed(self, number: str, subject: str) -> Any:
         """A blob of one number. Distributed training refuses it unless all ranks have the same."""

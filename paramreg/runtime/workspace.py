@@ -144,10 +144,8 @@ class Workspace:
             parameter = self._declared(name)
             declared, view = parameter.local().type_as(name), parameter.views.get(name)
             if parameter.master:  # The master keeps the precision that float16 drops.
-                parameter, declared = (
-                    self.registry[parameter.master],
-                    declared._replace(dtype=FLOAT32),
-                )
+                parameter = self.registry[parameter.master]
+                declared = declared._replace(dtype=FLOAT32)
             array = convert(value, declared, name)
             if view is None:
                 whole = np.array(array, order="C")

@@ -193,10 +193,8 @@ def _value_ops(parameter: Parameter, values: Snapshot) -> list[Op]:
     name, master = parameter.name, parameter.master
     if master is None:
         return given_ops(name, whole_value(values, name), f"{name}:init0")
-    return [
-        *given_ops(master, whole_value(values, master), ""),
-        Op("FloatToHalf", (master,), (name,)),
-    ]
+    fills = given_ops(master, whole_value(values, master), "")
+    return [*fills, Op("FloatToHalf", (master,), (name,))]
 
 
 def _init_manifest(model: ModelHelper, parameters: list[Parameter]) -> Any:

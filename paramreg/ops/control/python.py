@@ -100,9 +100,8 @@ class Python(Operator):
         # value that it had, and a change to an input lasts.
         op, blobs, empty = context.op, context.environment.blobs, np.zeros(0, np.float32)
         blobs = {} if blobs is None else blobs
-        values = {name: blobs.get(name, empty) for name in op.outputs} | dict(
-            zip(op.inputs, inputs)
-        )
+        values = {name: blobs.get(name, empty) for name in op.outputs}
+        values.update(zip(op.inputs, inputs))
         tensors = {name: Tensor(value) for name, value in values.items()}
         workspace = [context.environment.workspace] if takes_workspace else []
         function(*([tensors[n] for n in names] for names in (op.inputs, op.outputs)), *workspace)

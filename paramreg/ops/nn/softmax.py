@@ -263,6 +263,5 @@ class SoftmaxWithLossGradient(_SoftmaxLoss):
         self, tape: "kernels.Tape", logits: Array, labels: Array, p: Array, dloss: Array
     ) -> Any:
         p = as_matrix(p, self.axis)
-        return tape.softmax_loss_gradient(p, labels, dloss, self.share(len(p), ())).reshape(
-            logits.shape
-        )
+        dlogits = tape.softmax_loss_gradient(p, labels, dloss, self.share(len(p), ()))
+        return dlogits.reshape(logits.shape)

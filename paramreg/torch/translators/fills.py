@@ -82,10 +82,8 @@ def arange(*bounds: Numbers, dtype: torch.dtype, device: torch.device) -> Tensor
 
 @writes("UniformFill Float16UniformFill UniformIntFill")
 def _uniform(node: Node) -> str:
-    low, high = [f"{x.tensor}.detach().reshape(())" for x in node.inputs[1:]] or (
-        node.op.min,
-        node.op.max,
-    )
+    given = [f"{x.tensor}.detach().reshape(())" for x in node.inputs[1:]]
+    low, high = given or (node.op.min, node.op.max)
     return f"ops.uniform({_empty(node)}, {low}, {high})"
 
 

@@ -69,9 +69,8 @@ def reduce(
     if statistic == "l2":
         y: Tensor = torch.linalg.vector_norm(x, 2, dims, keep)
     else:
-        y = (x.abs() if statistic == "l1" else x * x if statistic == "squares" else x).sum(
-            dims, keep
-        )
+        terms = x.abs() if statistic == "l1" else x * x if statistic == "squares" else x
+        y = terms.sum(dims, keep)
     if averages:
         y = y / (size if lengths is None else lengths.clamp(min=1))
     return y.to(dtype)

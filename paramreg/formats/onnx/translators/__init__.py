@@ -1,11 +1,19 @@
-"""Translators from operators to ONNX nodes, a module per family."""
+"""Translators from operators to ONNX nodes, a module per family. Importing them registers them."""
 
-import importlib
-import pkgutil
-
+from paramreg.formats.onnx.translators import (
+    branches,
+    elementwise,
+    fills,
+    images,
+    linear,
+    lookups,
+    losses,
+    normalization,
+    recurrent,
+    reductions,
+    shapes,
+    windows,
+)
 from paramreg.formats.onnx.translators.table import TRANSLATORS
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
 
 __all__ = ["TRANSLATORS"]

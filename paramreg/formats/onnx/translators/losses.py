@@ -27,10 +27,6 @@ def _pairwise(measure: Callable[..., Value], g: Builder, op: Any, *pair: Value) 
     return measure(*[x.matrix(min(x.rank, 1)) for x in pair])
 
 
-def _mean(x: Value) -> Value:
-    return averaged(x.flat().reduce("Sum", [0]), x.Size())
-
-
 def _examples(x: Value) -> Value:
     return x.matrix(min(x.rank - 1, 1))
 
@@ -41,7 +37,7 @@ def _column(labels: Value) -> Value:
 
 @translates("AveragedLoss", widen=True)
 def _averaged_loss(g: Builder, op: Any, x: Value) -> Results:
-    return _mean(x)
+    return averaged(x.flat().reduce("Sum", [0]), x.Size())
 
 
 @translates("LabelCrossEntropy", widen=True)
