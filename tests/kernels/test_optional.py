@@ -16,6 +16,7 @@ TRAIN = """
 import json, os, signal, sys, warnings
 import paramreg as pr
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 model = pr.ModelHelper("m")
 small, large = (model.create_param(n, (s, s), pr.init.Constant(1)) for n, s in zip("ab", (2, 256)))
 loss = model.net.SumElements(small) + model.net.SumElements(large)
