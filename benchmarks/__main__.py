@@ -164,7 +164,6 @@ class Bench:
         return [f"{name}, through to_module", shown(name, ours[0]), shown(name, plain[0]), "", cell]
 
     def scaled(self, name):
-        # Only a short run can fall wholly into a quiet moment, so the least times do not compare.
         apis = NATIVE, [*PLAIN, *NATIVE], PORTED if name in GRAPHS else None
         apis = (FILES, None, None) if name in CHECKPOINTS else apis
         commands = [api and [*api, name, scale] for api in apis for scale in ("1", "10")]

@@ -12,7 +12,7 @@ import numpy as np
 
 import paramreg as pr
 from benchmarks import measure
-from benchmarks.measure import fastest
+from benchmarks.measure import fastest, once
 
 WIDTH, WORDS, LAYERS, SHARDS = 2048, 32000, 21, 4
 #: Runs the command line, and leaves its peak resident memory in KiB on standard error.
@@ -53,15 +53,16 @@ def saving(suffix):
 def loading(suffix, resumes=False):
     def workload(scale=1):
         def load():
-            pr.load_checkpoint(path, fresh := pr.Workspace(model))
+            own = build() if resumes else model
+            pr.load_checkpoint(path, fresh := pr.Workspace(own))
             if resumes:
-                fresh.run(pr.optim.Adam().minimize(model, "loss"))
+                fresh.run(pr.optim.Adam().minimize(own, "loss"))
 
         with tempfile.TemporaryDirectory() as folder:
             build, ws = trained(scale)
             pr.save_checkpoint(path := Path(folder, f"a.{suffix}"), ws)
             model = build()
-            return fastest(load, 1 if resumes else 2)
+            return fastest(load, 2)
 
     return workload
 
@@ -109,14 +110,14 @@ def from_disk(folder, action):
     for path in folder.iterdir():
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return fastest(action, 1)
+    return once(action)
 
 
-def command(code, *words, repeats=3):
+def command(*words, timed=fastest):
     """The seconds and the peak MiB of a whole process, mapped pages included."""
     runs, line = [], [sys.executable, "-c", COMMAND, *map(str, words)]
-    seconds = fastest(lambda: runs.append(subprocess.run(line, capture_output=True)), repeats)
-    if runs[0].returncode != code:
+    seconds = timed(lambda: runs.append(subprocess.run(line, capture_output=True)))
+    if runs[0].returncode:
         raise SystemExit(runs[0].stderr.decode())
     return [seconds, int(runs[0].stderr.split()[-1]) / 1024]
 
@@ -126,8 +127,8 @@ def hub_folder():
         write_llama(broken := Path(scratch, "broken"))
         folder = Path(scratch, "sound")
         mend = "repair", broken, "-o", folder, "--keep", "lm_head.weight"
-        figures = {"repair": command(0, *mend, repeats=1)}
-        figures |= {name: command(0, name, folder) for name in ("inspect", "check")}
+        figures = {"repair": command(*mend, timed=once)}
+        figures |= {name: command(name, folder) for name in ("inspect", "check")}
         actions = {"read": lambda: read_once(folder), "call": lambda: pr.check_checkpoint(folder)}
         figures |= {f"cold {name}": from_disk(folder, action) for name, action in actions.items()}
         return [figures | {name: fastest(action) for name, action in actions.items()}]

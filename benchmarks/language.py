@@ -40,7 +40,7 @@ def decode_batch():
 
 def first_token():
     generate, _ = generator()
-    return fastest(lambda: generate(1), 1)
+    return measure.once(lambda: generate(1))
 
 
 def bandwidth():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,19 +11,28 @@ from pathlib import Path
 import numpy as np
 
 RNG = np.random.RandomState(0)
-STEPS = 30
+STEPS, SECONDS = 30, 2.5
 #: distilgpt2's vocabulary, and the tokens that decoding is given and adds.
 WORDS, PROMPT, NEW_TOKENS = 50257, 64, 20
 
 
+def once(action):
+    """The seconds that `action` takes."""
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
 def fastest(action, repeats=3):
-    """The least seconds that `action` takes."""
+    """The least seconds that `action` takes, of at least `repeats` times and `SECONDS` in all.
+
+    Where the command line gives a scale, it is the mean: only the shorter of two sizes could fall
+    wholly into a quiet moment.
+    """
     seconds = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        action()
-        seconds.append(time.perf_counter() - began)
-    return min(seconds)
+    while len(seconds) < repeats or sum(seconds) < SECONDS:
+        seconds.append(once(action))
+    return statistics.mean(seconds) if sys.argv[2:] else min(seconds)
 
 
 def fastest_step(step, steps=STEPS):

@@ -4,19 +4,13 @@ import gc
 import json
 import statistics
 import sys
-import time
 
 import torch
 from torch import nn
 
 import paramreg as pr
 import paramreg.torch as prt
-
-
-def seconds(work):
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+from benchmarks.measure import once
 
 
 def shared_step():
@@ -43,20 +37,20 @@ def shared_step():
         return step
 
     steps = stepper(True), stepper(False)
-    times = [[seconds(step) for step in steps] for _ in range(220)][20:]
+    times = [[once(step) for step in steps] for _ in range(220)][20:]
     return [statistics.median(column) for column in zip(*times)]
 
 
 def share():
     """10,000 parameters: with one tie among them, and with a rule that ties them all."""
 
-    def once(rules):
+    def timed(rules):
         module = nn.ModuleDict({"blocks": nn.ModuleList(nn.Linear(2, 2) for _ in range(5000))})
         gc.collect()
-        return seconds(lambda: prt.share(module, rules))
+        return once(lambda: prt.share(module, rules))
 
     rules = {"blocks.1": "blocks.0"}, {"blocks.*": "blocks.0"}
-    return [min(once(rule) for _ in range(3)) for rule in rules]
+    return [min(timed(rule) for _ in range(8)) for rule in rules]
 
 
 def loading(load):
@@ -71,7 +65,7 @@ def loading(load):
     for _ in range(5):
         models = []
         gc.collect()
-        times.append(seconds(lambda: models.append(load(GPT2LMHeadModel, folder))))  # noqa: B023
+        times.append(once(lambda: models.append(load(GPT2LMHeadModel, folder))))  # noqa: B023
         with torch.no_grad():
             models[0](torch.tensor([[1, 2, 3]]))
     with open("/proc/self/status") as status:

@@ -116,10 +116,15 @@ def as_shape(value: Any, *, free: bool = False) -> Shape:
     return shape
 
 
-@functools.lru_cache(64)  # A dtype's name takes long to find.
+@functools.lru_cache(64)
+def name_of_dtype(dtype: DType) -> str:
+    """`dtype.name`, which numpy takes microseconds to spell."""
+    return dtype.name
+
+
 def is_float(dtype: DType | None) -> bool:
     """Whether `dtype` is known to be floating point, bfloat16 included."""
-    return dtype is not None and (dtype.kind == "f" or "float" in dtype.name)
+    return dtype is not None and (dtype.kind == "f" or "float" in name_of_dtype(dtype))
 
 
 def widened(array: Array) -> Array:

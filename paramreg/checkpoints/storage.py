@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paramreg.arrays import Array, DType, as_dtype
+from paramreg.arrays import Array, DType, as_dtype, name_of_dtype
 from paramreg.checkpoints import files
 from paramreg.checkpoints.stored import Stored
 from paramreg.errors import ShapeError
@@ -81,12 +81,8 @@ def bits(stored: Stored) -> Array:
 
 def dtype_name(stored: Stored) -> str:
     """numpy's name for a tensor's dtype, or the file's own where numpy has none."""
-    return stored.load.kind if isinstance(stored.load, Unreadable) else _name(stored.kind)
-
-
-@functools.lru_cache(64)  # A dtype's name takes long to find.
-def _name(kind: DType | str) -> str:
-    return kind if isinstance(kind, str) else kind.name
+    kind = stored.load.kind if isinstance(stored.load, Unreadable) else stored.kind
+    return kind if isinstance(kind, str) else name_of_dtype(kind)
 
 
 def itemsize(kind: DType | str) -> int:

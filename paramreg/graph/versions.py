@@ -59,8 +59,14 @@ class Versions:
 
 def read_from_outside(ops: Iterable[Op], outputs: Iterable[str] = ()) -> dict[str, None]:
     """In order, the blobs that `ops` read before they write them, or `outputs` that none writes."""
-    versions = Versions(ops)
-    return dict.fromkeys([*versions.external, *(n for n in outputs if n not in versions.final)])
+    read: dict[str, None] = {}
+    written: set[str] = set()
+    for op in ops:
+        for name in op.inputs:
+            if name not in written:
+                read[name] = None
+        written.update(op.outputs)
+    return read | dict.fromkeys(name for name in outputs if name not in written)
 
 
 def written_by(ops: Iterable[Op]) -> Iterator[str]:

@@ -31,15 +31,9 @@ class Recipe:
 
     def expand(self, name: str, seed: int, stream: str) -> list[Op]:
         """The operators for the blob `name`, with random ones tied to their streams."""
-        ops = [
-            op._replace(inputs=_locals(name, op.inputs), outputs=_locals(name, op.outputs))
-            for op in self.ops
-        ]
-        return [with_stream(op, seed, stream, index) for index, op in enumerate(ops)]
-
-
-def _locals(name: str, blobs: Sequence[str]) -> tuple[str, ...]:
-    return tuple([name if blob == RESULT else f"{name}:init{blob}" for blob in blobs])
+        names = {blob: f"{name}:init{blob}" for op in self.ops for blob in op.outputs}
+        names[RESULT] = name
+        return [with_stream(op.renamed(names), seed, stream, i) for i, op in enumerate(self.ops)]
 
 
 def with_stream(op: Op, seed: int, name: str, index: int) -> Op:

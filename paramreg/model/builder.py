@@ -81,10 +81,10 @@ class NetBuilder:
 
     def type_of(self, blob: str) -> TensorType:
         """The shape and dtype of a blob."""
-        known = self.types.get(blob)
-        if known is None and self.registry is not None:
-            return self.registry[self.outside(blob)].type_as(blob)
-        return known or UNKNOWN
+        known, registry = self.types.get(blob), self.registry
+        if known is not None or registry is None:
+            return known or UNKNOWN
+        return registry.blobs[registry.names.get(blob) or self.outside(blob)].type_as(blob)
 
     def canonical(self, name: str) -> str:
         """The canonical name for an alias; any other name as it is."""
@@ -308,7 +308,8 @@ class NetBuilder:
         """The graph as files hold it, data inputs first, and its encoded `Manifest` or None."""
         graph = self.graph(lowered=False)
         is_forward = not any(op.is_gradient for op in graph.ops)
-        ops = self.lowered(graph.ops, factored=not is_forward)
+        is_plain = graph is self.graph()
+        ops = graph.ops if is_plain else self.lowered(graph.ops, factored=not is_forward)
         read = read_from_outside(ops, graph.outputs)
         data = {name: kind for name, kind in self.input_types.items() if name in read}
         inputs = (*data, *[name for name in read if name not in data])

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from paramreg.arrays import as_dtype, as_shape
+from paramreg.arrays import as_dtype, as_shape, name_of_dtype
 from paramreg.errors import FormatError, ShapeError
 from paramreg.graph import Graph, Op, TensorType
 from paramreg.passes import derived
@@ -65,11 +65,11 @@ def attached(graph: Graph, described: bytes | None) -> Graph:
 
 def _write_type(message: Any, declared: TensorType) -> None:
     if declared.dtype is not None:
-        message.dtype = declared.dtype.name
+        message.dtype = name_of_dtype(declared.dtype)
     if declared.shape is None:
         message.unknown_rank = True
     else:
-        message.dims.extend(-1 if dim is None else dim for dim in declared.shape)
+        message.dims.extend([-1 if dim is None else dim for dim in declared.shape])
 
 
 def read(graph: Graph) -> Any:

@@ -44,13 +44,12 @@ class Rule:
         """Whether it matches a `path` of its depth. A parameter's own name must be spelled out."""
         if not path or not path.startswith(self.scope):
             return False
-        segments, patterns = path[len(self.scope) :].split("/"), self.source.split("/")
-        if is_parameter and segments[-1] != patterns[-1]:
+        own, source = path[len(self.scope) :], self.source
+        if is_parameter and own.rpartition("/")[2] != source.rpartition("/")[2]:
             return False
-        for segment, pattern in zip(segments, patterns):
-            if segment != pattern and not fnmatchcase(segment, pattern):
-                return False
-        return True
+        if "[" not in source:
+            return fnmatchcase(own, source)
+        return all(a == b or fnmatchcase(a, b) for a, b in zip(own.split("/"), source.split("/")))
 
 
 class Step(NamedTuple):
@@ -80,6 +79,8 @@ class RuleSet:
         self.seen: dict[str, bool] = {}
         #: Per rule whose target it had to create: that name, and the declarations around it.
         self.created: dict[Rule, tuple[str, Mapping[str, Any]]] = {}
+        #: The names that rules have led to and that none changes. Many aliases end at each.
+        self.ends: set[str] = set()
         self._exact = {(scope + rule.source).rstrip("/"): rule for rule in self.rules}
         self._patterns: dict[int, list[Rule]] = {}  # By their depth.
         for rule in () if scopes_only else self.rules:
@@ -206,8 +207,8 @@ def follow(name: str, sets: Sequence[RuleSet], *, mark: bool = True) -> tuple[St
     With `mark`, the rules that match count as used.
     """
     steps: list[Step] = []
-    visited = {name}
-    while step := next_step(name, sets, mark):
+    visited, ends = {name}, sets[-1].ends if sets and mark else set()
+    while name not in ends and (step := next_step(name, sets, mark)):
         steps.append(step)
         name = step.result
         is_long = len(steps) % _MOST_REPEATS == 0
@@ -216,6 +217,8 @@ def follow(name: str, sets: Sequence[RuleSet], *, mark: bool = True) -> tuple[St
         ):
             raise SharingError(cycle_of(dict(steps)))
         visited.add(name)
+    if steps:
+        ends.add(name)
     return tuple(steps)
 
 

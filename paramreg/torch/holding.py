@@ -83,9 +83,9 @@ class Place:
     def enter(self) -> None:
         """Start to guard the entry."""
         module = self.module()
-        if not isinstance(self.tensors, Tensors):
-            vars(module)[self.store] = Tensors(self.tensors)
-        self.tensors.places[self.key] = self
+        if not isinstance(tensors := getattr(module, self.store), Tensors):
+            tensors = vars(module)[self.store] = Tensors(tensors)
+        tensors.places[self.key] = self
         if self.view:
             serve_view(module, self.key)
 
@@ -104,13 +104,14 @@ class Place:
 
     def take(self, tensor: Tensor, canonical: "Place") -> None:
         """Hold the tie's tensor, or read it from the `canonical` place."""
-        module, old = self.module(), self.tensors.get(self.key)
+        module, tensors = self.module(), self.tensors
+        old = tensors.get(self.key)
         if self.view:
             views = vars(module).setdefault("_paramreg_views", {})
             views[self.key] = canonical.tensors, canonical.key, tuple(self.view.to_data())
         else:
-            dict.__setitem__(self.tensors, self.key, tensor)
-            if isinstance(old, nn.Parameter) and old is not tensor:
+            dict.__setitem__(tensors, self.key, tensor)
+            if old is not tensor and isinstance(old, nn.Parameter):
                 self.tie.former[id(old)] = old
         if self.key == "weight" and (old is None or old.shape != tensor.shape):
             follow_sizes(module)

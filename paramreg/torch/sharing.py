@@ -64,21 +64,18 @@ def entries(root: nn.Module) -> dict[str, Entry]:
 def meanings(found: Mapping[str, Entry]) -> dict[str, str | View]:
     """Each alias with its canonical name, or with the view of it. An intact tie is one tensor."""
     firsts: dict[object, str] = {}
-    plain = [item for item in found.items() if not (item[1].place and item[1].place.view)]
-    for name, entry in sorted(plain, key=lambda item: _rank(*item)):
-        firsts.setdefault(id(entry.tensor), name)
-        firsts.setdefault(entry.place.tie if entry.place else None, name)
+    held = [(name, entry.place) for name, entry in found.items() if entry.place]
+    for name, place in sorted(held, key=lambda item: (item[1].rank, item[0] != item[1].name)):
+        if not place.view:
+            firsts.setdefault(id(found[name].tensor), name)
+            firsts.setdefault(place.tie, name)
     links: dict[str, str | View] = {}
     for name, entry in found.items():
         if entry.place and entry.place.view and entry.place.tie in firsts:
             links[name] = entry.place.view.on(firsts[entry.place.tie])
-        elif firsts.get(id(entry.tensor), name) != name:
+        elif firsts.setdefault(id(entry.tensor), name) != name:
             links[name] = firsts[id(entry.tensor)]
     return links
-
-
-def _rank(name: str, entry: Entry) -> tuple[float, bool]:
-    return (entry.place.rank, name != entry.place.name) if entry.place else (float("inf"), False)
 
 
 @functools.cache
@@ -133,7 +130,7 @@ def share(module: nn.Module, rules: Mapping[str, str | View] | None = None) -> R
     # Building a model on `meta` can lose the ties of its class, and there no value stands against.
     for alias, name in libraries.ties_of_class(module, certain=True).items():
         if all(own in found and found[own].tensor.is_meta for own in (alias, name)):
-            _link(links, alias, name, "")
+            _link(links, alias, name)
     steps, complaints = _apply_rules(found, links, rules, site)
     links = {alias: _resolved(links, alias) for alias in found if alias in links}
     parameters = declarations(found, links, site, steps)
@@ -153,17 +150,17 @@ def share(module: nn.Module, rules: Mapping[str, str | View] | None = None) -> R
 
 def _hold(parameter: Parameter, found: Mapping[str, Entry]) -> None:
     tie, places = Tie(), dict[tuple[int, str], Place]()
-    earlier = {place: name for name in parameter.names if (place := found[name].place)}
-    for place in earlier:
-        place.leave()
+    earlier = {had: name for name in parameter.names if (had := found[name].place)}
+    for had in earlier:
+        had.leave()
     for request in parameter.requests:
         module, key, _, is_buffer, _ = found[request.name]
-        if (id(module), key) not in places:
+        if not (place := places.get((id(module), key))):
             place = places[id(module), key] = Place(module, key, tie, len(places))
             place.view = parameter.views.get(request.name)
             place.store = "_buffers" if is_buffer else "_parameters"
             place.enter()
-        places[id(module), key].requests[request.name] = request
+        place.requests[request.name] = request
     for old in {place.tie: name for place, name in earlier.items() if name not in parameter.views}:
         for place in old.living():  # Its names outside this module.
             place.tie, place.rank = tie, place.rank + len(places)
@@ -219,10 +216,9 @@ def _apply_rules(
         for name in found if rules else ():
             sets[0].seen[path := name.replace(".", "/")] = True
             taken = [Step(spelled[rule], to.replace("/", ".")) for rule, to in follow(path, sets)]
-            if taken and not any(step.result in found for step in taken):
-                left_out.setdefault(taken[0].rule, []).append(name)
             while taken and taken[-1].result not in found:
-                taken.pop()
+                if (rule := taken.pop().rule) and not taken:
+                    left_out.setdefault(rule, []).append(name)
             if taken:
                 steps[name] = tuple(taken)
     except SharingError as error:
@@ -231,7 +227,7 @@ def _apply_rules(
         target: str | View = route[-1].result
         for rule, _ in reversed(route):
             target = rule.view.on(target) if rule.view else target
-        _link(links, name, target, f" by the rule {route[0].rule}")
+        _link(links, name, target, route[0].rule)
     complaints = [complaint.replace("/", ".") for complaint in sets[0].complaints()]
     return steps, complaints + [
         f"The sharing rule {rule} at {site} leaves out {listing(names)}: its target has no such "
@@ -240,7 +236,9 @@ def _apply_rules(
     ]
 
 
-def _link(links: dict[str, str | View], name: str, target: str | View, how: str) -> None:
+def _link(
+    links: dict[str, str | View], name: str, target: str | View, rule: Rule | None = None
+) -> None:
     """Make `name`, with all that it is tied to, mean `target`."""
     ours, theirs = _resolved(links, name), _resolved(links, target)
     if ours == theirs == name and isinstance(target, str):  # The target becomes the canonical name.
@@ -248,13 +246,14 @@ def _link(links: dict[str, str | View], name: str, target: str | View, how: str)
         links[name] = target
     elif ours != theirs:
         if root_of(ours) == root_of(theirs) or (isinstance(ours, View) and not ours.is_whole):
+            how = f" by the rule {rule}" if rule else ""
             raise SharingError(f"{name!r} is {ours!r}, so it cannot be tied to {target!r}{how}.")
         links[root_of(ours)] = ours.on(theirs) if isinstance(ours, View) else theirs
 
 
 def _resolved(links: Mapping[str, str | View], target: str | View) -> str | View:
-    while root_of(target) in links:
-        target = moved(target, links[root_of(target)])
+    while (root := root_of(target)) in links:
+        target = moved(target, links[root])
     return target
 
 
