@@ -225,7 +225,7 @@ class Tape:
         last = {number: step for step, numbers in enumerate(uses) for number in numbers}
         vacant, size = defaultdict[int, list[int]](list), 0
         for step, numbers in enumerate(uses):
-            for number in numbers - slots.keys():
+            for number in numbers.difference(slots):
                 room = self._buffers[number].nbytes
                 if not vacant[room]:
                     vacant[room].append(size)

@@ -9,6 +9,7 @@ import numpy as np
 
 from paramreg import kernels
 from paramreg.arrays import read_only
+from paramreg.collector import without_collector
 from paramreg.errors import ParamregError, UnknownOperatorError, did_you_mean
 from paramreg.graph import Graph, Op, TensorType, Versions
 from paramreg.graph.caches import BoundedCache
@@ -59,6 +60,7 @@ class Plan:
     From then on, a first Ctrl-C waits for the end of the run.
     """
 
+    @without_collector
     def __init__(
         self,
         graph: Graph,
@@ -127,6 +129,7 @@ class Plan:
             self._by_shapes.keep((shapes, check_finite), compiled, len(shapes) + 8)
         return compiled
 
+    @without_collector
     def _compile(self, flow: Flow, check_finite: bool) -> tuple[Flow, list[_Step]]:
         """Rounded sizes may guide the passes; they may rely only on ranks."""
         if self._rewrite and not check_finite:
