@@ -15,6 +15,7 @@ from paramreg.arrays import Array, Shape, is_float
 from paramreg.checkpoints.mappings import OpenCheckpoint, as_checkpoint
 from paramreg.checkpoints.naming import STEP_COUNT, in_torch
 from paramreg.checkpoints.reader import Checkpoint
+from paramreg.checkpoints.values import difference
 from paramreg.errors import ParamregError, ShapeError, SharingError, did_you_mean, itemized
 from paramreg.registry import Parameter, ParameterTags, Role, derived
 from paramreg.registry.values import Move, ScopeView, Snapshot, Values, as_values
@@ -80,18 +81,8 @@ def copy(target: View, source: View) -> None:
 
 def diff(a: View, b: View) -> dict[str, float]:
     """The largest absolute difference of each parameter that differs. NaN equals NaN."""
-    return {name: _distance(x, y) for name, x, y in zip_params(a, b) if _changed(x, y).any()}
-
-
-def _changed(x: Array, y: Array) -> Array:
-    return np.asarray((x != y) & ((x == x) | (y == y)))
-
-
-def _distance(x: Array, y: Array) -> float:
-    if x.dtype.hasobject:
-        return float("nan")
-    changed = _changed(x, y)
-    return float(np.abs(x[changed].astype(np.float64) - y[changed].astype(np.float64)).max())
+    found = {name: difference(x, y) for name, x, y in zip_params(a, b)}
+    return {name: largest for name, (count, largest) in found.items() if count}
 
 
 class _Side:

@@ -127,11 +127,6 @@ def read(path: files.PathLike) -> tuple[dict[str, Stored], Table]:
     return tensors, Table()
 
 
-def read_tensors(path: files.PathLike) -> dict[str, Array]:
-    """Every tensor of a minidb. Blobs that are no tensors are left out."""
-    return {name: blob for name, blob in Blobs(path).items() if isinstance(blob, np.ndarray)}
-
-
 def write_tensors(
     path: files.PathLike, items: Iterable[tuple[str, Blob]], chunk_size: int = CHUNK_SIZE
 ) -> None:

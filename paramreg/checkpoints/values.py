@@ -109,7 +109,7 @@ class Difference(NamedTuple):
 
 
 def difference(a: Array, b: Array) -> Difference:
-    """The difference of two numeric arrays of one shape. NaN equals NaN."""
+    """The difference of two arrays of one shape. NaN equals NaN, and strings differ by NaN."""
     count, largest = 0, 0.0
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     for x, y in zip(blocks(a), blocks(b)):
@@ -117,6 +117,7 @@ def difference(a: Array, b: Array) -> Difference:
             x, y = x.astype(wide), y.astype(wide)
         if (changed := _differing(x, y)).any():
             count += int(np.count_nonzero(changed))
-            gaps = np.abs(x[changed].astype(wide) - y[changed].astype(wide))
+            is_text = x.dtype.hasobject or y.dtype.hasobject
+            gaps = np.nan if is_text else np.abs(x[changed].astype(wide) - y[changed].astype(wide))
             largest = float(np.max(gaps, initial=largest))
     return Difference(count, largest)

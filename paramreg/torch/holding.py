@@ -275,7 +275,7 @@ class Children(_Guarded):
                 if kinds[0] or not any(kinds) or tensor.shape == tensor_of(place.tie).shape:
                     brought[place.tie] = tensor
         leaving = {id(place) for place, _, holder, _ in steps if holder is None}
-        for place, name, _, tensor in steps:
+        for place, name, holder, tensor in steps:
             tie = place.tie
             shared = brought.get(tie, tensor_of(tie))
             rest_of_tie = [other for other in tie.living() if id(other) not in leaving]
@@ -288,6 +288,9 @@ class Children(_Guarded):
                     f"{name!r} is tied to {partner!r}, so it must have the shape "
                     f"{tuple(wanted)}, but the new {path!r} has {tuple(tensor.shape)}. {_ADVICE}"
                 )
+            is_dropped = tie not in brought and _is_changed_copy(place, holder, shared)
+            if is_dropped and (error := place.refusal("a changed copy of it, as fusing makes,")):
+                raise error
             if rest_of_tie and all(other.view for other in rest_of_tie):
                 raise place.refusal("removing it") or AssertionError
 
@@ -298,6 +301,16 @@ class Children(_Guarded):
             tie.assign(tensor)
         if new is not None:
             guard(new, path)
+
+
+def _is_changed_copy(place: Place, holder: nn.Module | None, shared: Tensor) -> bool:
+    """Whether `holder` is a copy of the place's module that has got other values on purpose."""
+    tensors = getattr(holder, place.store, {})
+    twin = getattr(tensors, "places", {}).get(place.key)
+    if twin is None or twin.view or twin.tie.token != place.tie.token:
+        return False
+    own = tensors[place.key]
+    return not (own.is_meta or shared.is_meta or is_same(own, shared))
 
 
 def _hand_over(place: Place, name: str, holder: nn.Module | None, is_canonical: bool) -> None:

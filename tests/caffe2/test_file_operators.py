@@ -80,7 +80,7 @@ def test_names_on_the_way_out_and_in(tmp_path):
     workspace.blobs.update({"gpu_0/a": np.ones(1), "b": np.zeros(1)})
     run("Save", ["gpu_0/a", "b"], [], strip_prefix="0/", **DB)
     run("Save", ["b"], [], blob_name_overrides=["x/c"], db="more", db_type="minidb")
-    assert list(minidb.read_tensors(tmp_path / "saved")) == ["a", "b"]
+    assert list(minidb.Blobs(tmp_path / "saved")) == ["a", "b"]
     workspace.ResetWorkspace()
     both = {"dbs": ["saved", "more"], "db_type": "minidb"}
     run("Load", [], [], load_all=1, strip_prefix="x/", add_prefix="p/", **both)
@@ -123,7 +123,7 @@ def test_checkpoints_hold_the_values_of_their_step(tmp_path):
     net.Checkpoint(["iter", "w"], [], db="step_%05d", db_type="minidb", every=2)
     workspace.CreateNet(net)
     workspace.RunNet(net, 5)
-    found = {path.name: minidb.read_tensors(path)["w"].item() for path in tmp_path.iterdir()}
+    found = {path.name: minidb.Blobs(path)["w"].item() for path in tmp_path.iterdir()}
     assert found == {"step_00002": 4, "step_00004": 16}
     run("DBExists", [], "exists", db_name="step_00002", db_type="minidb")
     assert workspace.blobs["exists"]

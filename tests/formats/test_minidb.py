@@ -14,6 +14,10 @@ BlobProto = message_class("caffe2.BlobProto")
 DATA = Path(__file__).parents[1] / "data"
 
 
+def read_tensors(path):
+    return {name: x for name, x in minidb.Blobs(path).items() if isinstance(x, np.ndarray)}
+
+
 def every_dtype():
     rng = np.random.default_rng(0)
     arrays = {name: rng.normal(size=(3, 5)).astype(name) for name in ("f2", "f4", "f8")}
@@ -64,7 +68,7 @@ def test_caffe2_loads_what_we_write(tmp_path, caffe2, chunk_size):
     brain = np.array([1.5, -3e30, 0], ml_dtypes.bfloat16)
     minidb.write_tensors(path, [*arrays.items(), ("brain", brain)], chunk_size)
     arrays["brain"] = brain.astype("f")
-    assert_same(minidb.read_tensors(path), arrays)
+    assert_same(read_tensors(path), arrays)
     assert_same(caffe2(load, path, []), arrays)
     assert_same(caffe2(load, path, list(arrays)), arrays)
 
@@ -83,32 +87,32 @@ def test_we_read_what_caffe2_saves(tmp_path, caffe2):
 
     caffe2(save, str(tmp_path / "db"), every_dtype())
     assert minidb.is_minidb(files.mapped(tmp_path / "db"))
-    assert_same(minidb.read_tensors(tmp_path / "db"), every_dtype())
+    assert_same(read_tensors(tmp_path / "db"), every_dtype())
 
 
 def test_a_file_from_the_first_version_opens():
     expected = {"w": np.arange(6, dtype="f").reshape(2, 3), "step": np.array([-7], "i8")}
-    assert_same(minidb.read_tensors(DATA / "checkpoint.minidb"), expected)
+    assert_same(read_tensors(DATA / "checkpoint.minidb"), expected)
 
 
 def test_chunks_in_any_order_and_a_final_newline(tmp_path):
     path = file_of(tmp_path / "db", chunk(4, 6), chunk(0, 1), chunk(1, 4))
     path.write_bytes(path.read_bytes() + b"\n")
-    assert minidb.read_tensors(path)["w"].tolist() == [0, 1, 2, 3, 4, 5]
+    assert read_tensors(path)["w"].tolist() == [0, 1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(("code", "dtype"), [(3, "u1"), (6, "u1"), (12, "f2"), (9, "i2")])
 def test_values_as_bytes(tmp_path, code, dtype):
     values = np.array([1, 200], dtype)
     path = file_of(tmp_path / "db", {"dims": [2], "data_type": code, "byte_data": values.tobytes()})
-    assert_same(minidb.read_tensors(path), {"w": values})
+    assert_same(read_tensors(path), {"w": values})
 
 
 def test_values_that_are_not_packed(tmp_path):
     tensor = b"\x08\x02" + b"".join(b"\x1d" + struct.pack("<f", value) for value in (1, 2))
     with open(tmp_path / "db", "wb") as file:
         records.write_record(file, b"w", b"\x1a" + bytes([len(tensor)]) + tensor)
-    assert minidb.read_tensors(tmp_path / "db")["w"].tolist() == [1, 2]
+    assert read_tensors(tmp_path / "db")["w"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +135,7 @@ def test_values_that_are_not_packed(tmp_path):
 )
 def test_bad_tensors_are_named(tmp_path, tensors, cause):
     with pytest.raises(FormatError, match=f"bad.db: The blob 'w': .*{cause}"):
-        minidb.read_tensors(file_of(tmp_path / "bad.db", *tensors))
+        read_tensors(file_of(tmp_path / "bad.db", *tensors))
 
 
 def test_every_cut_is_refused(tmp_path):
@@ -141,7 +145,7 @@ def test_every_cut_is_refused(tmp_path):
     for size in range(len(whole)):
         path.write_bytes(whole[:size])
         with pytest.raises(FormatError, match=r"cut short|empty"):
-            minidb.read_tensors(path)
+            read_tensors(path)
 
 
 def test_a_newer_version_is_refused(tmp_path, monkeypatch):
@@ -149,7 +153,7 @@ def test_a_newer_version_is_refused(tmp_path, monkeypatch):
         patch.setattr(minidb, "VERSION", 2)
         minidb.write_tensors(tmp_path / "db", [("w", np.ones(1))])
     with pytest.raises(FormatError, match="version 2"):
-        minidb.read_tensors(tmp_path / "db")
+        read_tensors(tmp_path / "db")
 
 
 def test_damage_gives_only_format_errors(tmp_path):
@@ -161,7 +165,7 @@ def test_damage_gives_only_format_errors(tmp_path):
         damaged[rng.integers(whole.size, size=2)] = rng.integers(256, size=2)
         damaged.tofile(path)
         try:
-            minidb.read_tensors(path)
+            read_tensors(path)
         except FormatError:
             refused += 1
     assert refused > 100

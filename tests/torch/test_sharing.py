@@ -39,6 +39,7 @@ BREAKING = {
     "new head weight": lambda m: setattr(m.head, "weight", nn.Parameter(torch.ones(5, 3))),
     "new embed weight": lambda m: setattr(m.embed, "weight", nn.Parameter(torch.ones(5, 3))),
     "new head": lambda m: setattr(m, "head", nn.Linear(3, 5)),
+    "copied head": lambda m: setattr(m, "head", copy.deepcopy(m.head)),
     "new embed": lambda m: setattr(m, "embed", nn.Embedding(5, 3)),
 }
 
@@ -80,7 +81,15 @@ def differing(module):
     module.load_state_dict({**given, "head.weight": torch.ones(5, 3)})
 
 
+def fused(module):
+    norm = nn.BatchNorm1d(5).eval()
+    norm.running_var.fill_(4)
+    module.head = nn.utils.fuse_linear_bn_eval(copy.deepcopy(module.head).eval(), norm)
+
+
 LOUD = {
+    "fusing": fused,
+    "quantizing": lambda m: torch.ao.quantization.quantize_dynamic(m, {nn.Linear}),
     "differing values": differing,
     "another classifier": lambda m: setattr(m, "head", nn.Linear(3, 2)),
     "a deeper head": lambda m: setattr(m, "head", nn.Sequential(nn.Linear(3, 5))),
@@ -94,7 +103,7 @@ LOUD = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", LOUD)
 def test_a_change_of_one_side_is_loud_and_changes_nothing(name):
     module = shared()
