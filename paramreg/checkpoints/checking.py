@@ -31,7 +31,6 @@ _COMPUTED = re.compile(
 )
 #: Scalars that start at infinity, such as those of an observer for quantization.
 _BOUND = re.compile(r"(\b|_)(min|max|best)(\b|_)")
-_WRAPPER = re.compile(r"(_orig_mod\.|module\.)+")
 _BIAS = re.compile(r"(bias\w*|_b|beta)$")
 #: The vectors of an ONNX graph that are no longer are mostly arguments, such as a resize's scales.
 _ARGUMENT_SIZE = 16
@@ -53,7 +52,7 @@ def check_checkpoint(path: PathLike) -> list[Finding]:
     The kinds are `broken-tie`, `lost`, `stale-index`, `non-finite` and `duplicate`. If the folder's
     architecture is not known, a warning says that its ties were not checked.
     """
-    return Examination(Checkpoint(path, mending=True)).findings()
+    return Examination(Checkpoint(path, mending=True).unwrapped()).findings()
 
 
 class Examination:
@@ -97,11 +96,8 @@ class Examination:
     @property
     def source(self) -> Path:
         """What to give `paramreg repair`: the folder, if the file is the model of one."""
-        path = self.file.path
-        is_model = path.name in ("model.safetensors", "pytorch_model.bin")
-        return (
-            path.parent if self.file.index or (is_model and self.file.architecture.name) else path
-        )
+        file = self.file
+        return file.path.parent if file.index or file.is_folders_model else file.path
 
     def command(self, *options: str, target: Path | None = None) -> str:
         """The command line that repairs the checkpoint."""
@@ -141,6 +137,7 @@ class Examination:
         if a is None or b is None or a.dtype.kind in "OSU" or b.dtype.kind in "OSU":
             how = "their values differ"
         elif a.shape != b.shape:
+            choices.sort(key=lambda side: 0 in self.file.tensors[side].shape)
             how = f"their shapes differ: {a.shape} and {b.shape}"
         elif values.is_zero(a) != values.is_zero(b):
             choices.remove(empty := name if values.is_zero(a) else other)
@@ -166,7 +163,9 @@ class Examination:
         file = self.file
         if not file.index and shard_index.NUMBER.search(file.path.name):
             return []  # The other shards may have them.
-        seen = {*file.tensors, *(file.table.aliases if file.is_of_torch else ())}
+        # DeepSpeed leaves an empty tensor in the place of one that it has split over ranks.
+        held = (name for name, stored in file.tensors.items() if 0 not in stored.shape)
+        seen = {*held, *(file.table.aliases if file.is_of_torch else ())}
         # A quantized weight is stored under other names of its module.
         packed = {re.sub(r"\.(qweight|weight[_.].*)$", ".weight", name) for name in seen}
         return [name for name in file.architecture.needs if name not in seen | packed]
@@ -177,7 +176,8 @@ class Examination:
             held = "only a note in the file's metadata ties it, which transformers does not read"
             mend = f"To mend it: {self.command()}"
         else:
-            held = "the checkpoint does not hold it"
+            is_empty = name in self.file.tensors
+            held = "it is empty there" if is_empty else "the checkpoint does not hold it"
             mend = (
                 "No repair can bring it back: save the model again, or set tie_word_embeddings in "
                 "config.json if it was trained tied."
@@ -188,26 +188,18 @@ class Examination:
         )
         return Finding("lost", [name], message)
 
-    def prefix(self) -> str | None:
-        """What `torch.compile` or `DistributedDataParallel` has put before every name."""
-        found = {match[0] if (match := _WRAPPER.match(n)) else None for n in self.file.tensors}
-        return found.pop() if len(found) == 1 else None
-
     def wrapped(self) -> Iterator[Finding]:
         """The finding for a folder's model whose weights a prefix or a key hides altogether."""
         file = self.file
-        if self.source == file.path or not file.architecture.name:
-            return
-        if prefix := self.prefix():
-            why = f"Every name starts with {prefix!r}"
-            mend = "No tie was checked. Save the model again, without its wrapper."
-        elif file.is_nested:
+        if file.prefix:
+            why = f"Every name starts with {file.prefix!r}"
+        elif file.is_nested and file.is_folders_model:
             why = f"{file.path.name} has its weights under a key, as a training checkpoint does"
-            mend = f"To mend it: {self.command()}"
         else:
             return
         harm = f"{file.architecture.name} would find none of them, and run with random values"
-        yield Finding("lost", list(file.tensors), f"{why}, so {harm}. {mend}")
+        names = [file.prefix + name for name in file.tensors]
+        yield Finding("lost", names, f"{why}, so {harm}. To mend it: {self.command()}")
 
     def stale_index(self) -> Iterator[Finding]:
         """The findings for an index that disagrees with its shards."""

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import functools
 import json
+import operator
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -34,6 +36,8 @@ _IN_FOLDERS = (
     *("pytorch_model.bin", "*.bin.index.json", "*model*.bin", "*.pt", "*.pth", "*.ckpt"),
     *("model.onnx", "*.onnx", "onnx/model.onnx"),
 )
+#: What `torch.compile` and `DistributedDataParallel` put before every name.
+_WRAPPER = re.compile(r"(?:_orig_mod\.|module\.)*")
 
 
 class Checkpoint(Mapping[str, Array]):
@@ -51,6 +55,8 @@ class Checkpoint(Mapping[str, Array]):
     beside: tuple[str, ...] = ()
     #: Whether its weights are under a key such as `model`.
     is_nested = False
+    #: What was taken off the front of every name.
+    prefix = ""
 
     def __init__(self, path: PathLike, *, mending: bool = False) -> None:
         self.path = locate(given := files.as_path(path))
@@ -116,6 +122,12 @@ class Checkpoint(Mapping[str, Array]):
         return [self.path, *map(self.path.with_name, self.index.shards if self.index else ())]
 
     @property
+    def is_folders_model(self) -> bool:
+        """Whether transformers would load it for its folder."""
+        is_named = self.index or self.path.name in ("model.safetensors", "pytorch_model.bin")
+        return bool(is_named and self.architecture.name)
+
+    @property
     def is_of_torch(self) -> bool:
         """Whether `torch.save` wrote it. Every reader then sees its aliases."""
         is_index = self.index is not None and self.paths()[-1].suffix != ".safetensors"
@@ -141,6 +153,27 @@ class Checkpoint(Mapping[str, Array]):
         tied = copy.copy(self)
         tied.table = dataclasses.replace(self.table, aliases=aliases, views=views)
         return tied
+
+    def unwrapped(self) -> "Checkpoint":
+        """A folder's model without the prefix that a wrapper has given all its names, if any."""
+        prefixes = {_WRAPPER.findall(name)[0] for name in self.tensors}
+        prefix = prefixes.pop() if len(prefixes) == 1 else ""
+        if not (prefix and self.is_folders_model) or self.table.views or self.table.state:
+            return self
+
+        def renamed(tensors: dict[str, Stored], table: Table) -> Contents:
+            aliases = {cut(alias): cut(name) for alias, name in table.aliases.items()}
+            return {cut(name): stored for name, stored in tensors.items()}, Table(aliases)
+
+        cut, bare = operator.methodcaller("removeprefix", prefix), copy.copy(self)
+        del bare.architecture
+        bare.prefix, (bare.tensors, bare.table) = prefix, renamed(self.tensors, self.table)
+        if self.index:
+            listed = {cut(name): shard for name, shard in self.index.listed.items()}
+            document = self.index.document | {"weight_map": listed}
+            bare.index = Index(self.path, document, lambda p: renamed(*_read_shard(p)), True)
+            bare.tensors, bare.table = bare.index.contents()
+        return bare
 
     def _read(self, mending: bool) -> Contents:
         """Extensions say nothing, so the content decides."""
@@ -224,7 +257,9 @@ def locate(path: Path) -> Path:
     """The file that a path stands for."""
     if not path.is_dir():
         return path
-    found = files.find(path, *_IN_FOLDERS, advice="Name one.")
+    has_shards = any(path.glob("*-of-*.*")) and not any(path.glob("*.index.json"))
+    advice = "They are shards whose index is missing. Fetch it too, or name one."
+    found = files.find(path, *_IN_FOLDERS, advice=advice if has_shards else "Name one.")
     if found is None:
         raise FormatError(f"{path} holds no safetensors file, and none of torch.save or ONNX.")
     return found

@@ -76,7 +76,7 @@ class Repair:
     ) -> None:
         expect(keep, Iterable, "keep is a list of names")
         keep = [keep] if isinstance(keep, str) else [str(name) for name in keep]
-        self._file = file = Checkpoint(source, mending=True)
+        self._file = file = Checkpoint(source, mending=True).unwrapped()
         self._target, self._progress = files.as_path(target), progress
         self._choose_output(files.as_path(source))
         #: Whether the copy is for transformers, which knows only the ties of the config.
@@ -87,9 +87,8 @@ class Repair:
 
         self._found = found = Examination(file, progress)
         self.mended = [*map(found.of_broken_tie, found.broken), *found.stale_index()]
+        self.mended += found.wrapped()
         self.remaining: list[Finding] = []
-        for finding in found.wrapped():
-            (self.remaining if found.prefix() else self.mended).append(finding)
         self._mend_ties(keep, untie)
         kept = set(map(id, self._tensors.values()))
         for finding in found.non_finite:
@@ -329,7 +328,7 @@ class Repair:
     def _write_shard(self, path: Path, old: Contents, new: Contents) -> None:
         source, (tensors, table) = self._file.path.with_name(path.name), new
         is_same = tensors.keys() == old[0].keys() and all(tensors[n] is old[0][n] for n in tensors)
-        is_same &= not self._file.is_nested
+        is_same &= not (self._file.is_nested or self._file.prefix)
         if is_same and (table.aliases, table.views) == (old[1].aliases, old[1].views):
             _copy(source, path)
             self._advance(sum(map(storage.nbytes, tensors.values())))

@@ -139,8 +139,10 @@ class Unpickler:
     def _fill(self, family: str, items: list[Any]) -> None:
         target = self._stack[-1]
         if isinstance(target, Named):
-            return
-        if family.startswith("SETITEM"):
+            if family.startswith("SETITEM"):  # An object of some subclass of dict.
+                self._stack[-1] = self.dictionary(items)
+                self.unknown.pop(target.name, None)
+        elif family.startswith("SETITEM"):
             dict.update(target, self.dictionary(items))
         elif family != "BUILD":
             list.extend(target, items)

@@ -191,7 +191,7 @@ def check(
         found = checks.findings(Opener(allow_files, no_verify, max_memory), source, predict)
     else:
         with terminal.progress() as progress:
-            found = Examination(Checkpoint(source, mending=True), progress).findings()
+            found = Examination(Checkpoint(source, mending=True).unwrapped(), progress).findings()
     wasted = sum(finding.wasted_bytes for finding in found)
     if as_json:
         terminal.say_json({"findings": [item._asdict() for item in found], "wasted_bytes": wasted})

@@ -309,14 +309,34 @@ def test_non_finite_values_are_told_as_numpy_does(kind):
         assert values.may_be_non_finite(array, dtype.name) == (not np.isfinite(value))
 
 
-def test_a_wrappers_prefix_on_every_name_is_found():
-    path = folder({f"_orig_mod.{EMBED}": A, f"_orig_mod.{HEAD}": B})
-    (finding,) = pr.check_checkpoint(path)
-    assert finding.kind == "lost" and "starts with '_orig_mod.'" in finding.message
-    with pytest.raises(pr.FormatError, match="nothing can be mended"):
-        pr.repair_checkpoint(path, "new")
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_wrappers_prefix_on_every_name_is_taken_off(is_sharded):
+    embed, head, norm = (f"_orig_mod.{name}" for name in (EMBED, HEAD, "model.norm.weight"))
+    first, second = {embed: A, head: B}, {norm: B[0]}
+    listed = {embed: 0, head: 0, norm: 1}
+    path = sharded(first, second, listed) if is_sharded else folder(first | second)
+    broken, lost = pr.check_checkpoint(path)
+    assert broken.kind == "broken-tie" and "starts with '_orig_mod.'" in lost.message
+    assert pr.repair_checkpoint(path, "new", keep=[HEAD]) == [broken, lost]
+    stored = {
+        n: x for file in Path("new").glob("*.safetensors") for n, x in load_file(file).items()
+    }
+    assert stored.keys() == {EMBED, "model.norm.weight"} and np.array_equal(stored[EMBED], B)
+    assert found("new") == [] and embed in pr.open_checkpoint(path)
     Path("m/config.json").unlink()
     assert found(path) == []
+
+
+def test_an_empty_head_is_lost_and_never_the_side_to_keep():
+    assert found(folder({EMBED: A, HEAD: B[:0, 0]}, tied=False)) == [("lost", HEAD)]
+    (finding,) = pr.check_checkpoint(folder({EMBED: A[:0, 0], HEAD: B}))
+    assert finding.message.endswith(f"--keep {HEAD}")
+
+
+def test_shards_without_their_index_are_named_as_such():
+    (sharded({EMBED: A}, {HEAD: B}, {}) / "model.safetensors.index.json").unlink()
+    with pytest.raises(pr.FormatError, match="index is missing"):
+        pr.check_checkpoint("m")
 
 
 def test_the_sound_side_of_a_tie_mends_its_nan():

@@ -220,3 +220,14 @@ def test_a_training_checkpoint_in_the_place_of_a_folders_model_is_unpacked(pytor
     assert finding.kind == "lost" and "under a key" in finding.message
     assert pr.repair_checkpoint(old, tmp_path / "new") == [finding]
     assert pytorch.load(tmp_path / "new" / "pytorch_model.bin")["w"].tolist() == [1, 1]
+
+
+class Weights(OrderedDict):
+    pass
+
+
+def test_a_subclass_of_dict_is_read_as_a_dict(pytorch, tmp_path):
+    weights = {f"w{i}": pytorch.full((1,), i) for i in range(1001)}  # Over one batch of items.
+    pytorch.save({"model": Weights(weights)}, tmp_path / "a.pt")
+    found = pr.open_checkpoint(tmp_path / "a.pt")
+    assert {name: x.item() for name, x in found.items()} == {f"w{i}": i for i in range(1001)}
