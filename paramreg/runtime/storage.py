@@ -68,6 +68,8 @@ class Storage:
             is_late_master = before is None and formula.sources[0].name == after.owner
             if not (is_late_master and after.role is Role.MASTER and self._is_true_master(name)):
                 self._evaluate(after, formula)
+            if before and after.shape != before.shape:
+                self._extend_average(before)
         elif before is not None and name in cells:
             if cells[name].is_initial and before.initializer is not after.initializer:
                 del cells[name]
@@ -115,6 +117,17 @@ class Storage:
                 grown = np.zeros((after.shape[0] or 0, *value.shape[1:]), value.dtype)
                 grown[: len(value)] = value[: len(grown)]
                 self.pending.entries[name] = Entry(own, grown)
+
+    def _extend_average(self, before: Parameter) -> None:
+        """Give the float32 average of a resized parameter the new rows of its value."""
+        entry, cell = (
+            self.pending.entries.get(f"{before.name}_fp32"),
+            self.store.cells.get(before.name),
+        )
+        if entry and cell and entry.owner == before.name:
+            old, new = entry.value[: before.shape[0]], cell.read()[before.shape[0] :]
+            value = np.concatenate([old, widened(new)])
+            self.pending.entries[f"{before.name}_fp32"] = Entry(before.name, value)
 
     def _drop_pending(self, is_gone: Callable[[str, str | None], bool]) -> None:
         entries = self.pending.entries

@@ -346,3 +346,15 @@ def test_new_rows_may_be_given():
     model.create_param("w", (2, 2), init.Constant(1))
     model.resize("w", 3, init.Given([[5, 6]]))
     assert pr.Workspace(model)["w"].tolist() == [[1, 1], [1, 1], [5, 6]]
+
+
+def test_a_narrow_average_keeps_its_precision_through_a_resize():
+    model = pr.ModelHelper("m")
+    model.create_param("w", (3, 2), pr.init.Constant(1), dtype="bfloat16")
+    shadow, live = pr.Workspace(model), pr.Workspace(model)
+    live["w"] = np.full((3, 2), 2)
+    for step in range(60):
+        visit.ema(shadow, live, 0.999)  # Each step alone is too small for bfloat16.
+        model.resize("w", 4 + step % 2)
+    expected = [2 - 0.999**60] * 3 + [1] * 2
+    np.testing.assert_allclose(shadow["w"][:, 0].astype("f"), expected, atol=0.005)
