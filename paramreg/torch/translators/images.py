@@ -166,8 +166,8 @@ def lp_pool(
         windows = _padded(windows, axes)
         for position, axis in enumerate(axes, 2):
             windows = windows.unfold(position, axis.kernel, axis.stride)
-    norms = torch.linalg.vector_norm(windows, p, (-2, -1), keepdim=not kernels)
-    return in_order(norms, order)
+    norms = torch.linalg.vector_norm(windows, p, (-2, -1), keepdim=True)
+    return in_order(norms[..., 0, 0] if kernels else norms, order)
 
 
 @translates("PadImage")
