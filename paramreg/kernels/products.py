@@ -68,29 +68,19 @@ def multiply(
     program.run(np.array(list(map(id, operands)), np.int64))
 
 
-def call(
-    layout: Layout, row_biases: int = 0, adds: bool = False, relu: bool = False, packs: bool = True
-) -> Call:
-    """The kernel of `multiply`, on A, B, C, the two biases, a gain, a shortcut and room for B.
+def call(layout: Layout, row_biases: int = 0, adds: bool = False, relu: bool = False) -> Call:
+    """The kernel of `multiply`, on A, B, C, the two biases, a gain and a shortcut.
 
-    With a gain, the rows' bias is the shift. Without room, B's blocks are packed on the stack.
-    Unless it `packs`, an earlier call filled the room.
+    With a gain, the rows' bias is the shift.
     """
     zeros = np.zeros(LANES, np.int64)  # For no bias, and for vectors that overrun a table.
     tables = [*(np.ravel(table) for table in layout[:-1]), zeros]
-    numbers = [len(layout.a_rows), len(layout.b_lines) * packs]
-    numbers += [row_biases, adds, layout.is_transposed, len(layout.a_depths), relu, packs]
+    numbers = [len(layout.a_rows), len(layout.b_lines)]
+    numbers += [row_biases, adds, layout.is_transposed, len(layout.a_depths), relu]
     details = np.concatenate([[0] * len(tables), numbers, *tables])
     starts = np.cumsum([len(tables) + len(numbers), *map(len, tables[:-1])])
     details[: len(tables)] = details.ctypes.data + 8 * starts
     return Call(_multiply(), len(layout.parts), min(len(layout.parts), 256), details)
-
-
-def room_for_blocks(layout: Layout) -> int:
-    """The floats that B takes when packed, or 0 if several parts would pack one block."""
-    if layout.parts[:, [0, 4]].any():  # Some part is not of the first group, or the first rows.
-        return 0
-    return int(len(layout.blocks) * (layout.blocks[0, 3] + LANES) + 2) * PITCH // 4
 
 
 _panel_space = machine.scratch((DEPTH + LANES) * PITCH)
@@ -98,10 +88,10 @@ _panel_space = machine.scratch((DEPTH + LANES) * PITCH)
 
 @machine.kernel
 def _multiply(address: int, first_part: int, last_part: int) -> None:
-    a, b, c, row_bias, column_bias, gain, shortcut, room, details = words(address, 9)
+    a, b, c, row_bias, column_bias, gain, shortcut, details = words(address, 8)
     a_rows, c_rows, a_depths, b_depths, b_columns, runs, a_lines, b_lines = words(details, 8)
     blocks, parts, zeros, height, b_steps = words(details + 64, 5)
-    row_biases, adds, is_transposed, all_depths, relu, packs = words(details + 104, 6)
+    row_biases, adds, is_transposed, all_depths, relu = words(details + 104, 5)
     panel = _panel_space()
     for part in range(first_part, last_part):
         group, in_a, in_b, in_c, top, bottom, first, last = words(parts + 64 * part, 8)
@@ -110,11 +100,9 @@ def _multiply(address: int, first_part: int, last_part: int) -> None:
         for block in range(first, last):
             j, width, k, depth, at_c, next_a, next_b = words(blocks + 56 * block, 7)
             depths, columns = b_depths + 8 * k, b_columns + 8 * j
-            if room:
-                panel = (room + 63 & -64) + block * (word(blocks, 3) + LANES) * PITCH
-            if packs and is_transposed:
+            if is_transposed:
                 _pack_transposed(panel, own_b, depths, depth, columns, width, runs + 8 * k)
-            elif packs:
+            else:
                 _pack(panel, own_b, depths, depth, columns, width, runs + 8 * j)
 
             target = c + in_c + at_c

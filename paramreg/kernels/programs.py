@@ -11,7 +11,7 @@ from paramreg.kernels.machine import data, store, word, words
 
 #: A kernel gets the address of some words: those of its operands, of its details, and one that
 #: it sets to refuse its input.
-OPERANDS = 8
+OPERANDS = 7
 DETAILS, REFUSED = OPERANDS, OPERANDS + 1
 _HEAD = 4
 

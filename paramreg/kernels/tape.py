@@ -21,8 +21,8 @@ from paramreg.kernels.programs import Call, Program
 #: Threads share a kernel in parts of at least this many elements.
 _PART_SIZE, _MOST_PARTS = 1 << 12, 16
 _LINE = 64
-#: For each layout of a product: a call that packs B, one that finds it packed, and its room.
-_products = BoundedCache[tuple[Call, Call, int]](1 << 25)
+#: The call for each layout of a product, up to this many bytes in all.
+_products = BoundedCache[Call](1 << 25)
 
 
 class _Unrecordable(Exception):
@@ -73,7 +73,6 @@ class Tape:
         self._calls: list[tuple[Call, list[tuple[int, int]]]] = []
         self._given = inputs
         self._constants: dict[int, Array] = {}
-        self._packed: dict[object, Array | None] = {}
         self.inputs = [self._stand_in(x) for x in inputs]
 
     def _stand_in(self, x: Any) -> Array:
@@ -126,18 +125,10 @@ class Tape:
         y = self.new((len(a), b.shape[1]))
         bias = None if bias is None else _matrix(bias.reshape(1, -1))
         key = a.shape, a.strides, b.shape, b.strides
-        if (found := _products.get(key)) is None:
-            layout = lay_out(a, b, y, 0, 1, False)
-            calls = products.call(layout), products.call(layout, packs=False)
-            found = *calls, products.room_for_blocks(layout)
-            _products.keep(key, found, 2 * calls[0].details.nbytes)
-        (call, reusing, size), weight = found, (key, self._place(b))
-        if (room := self._packed.get(weight)) is not None:
-            call = reusing
-        elif weight in self._packed and size:  # A shared weight stays packed from its second use.
-            room = self.new((size,))
-        self._packed[weight] = room
-        operands = a, b, y, None, bias, None, None, room
+        if (call := _products.get(key)) is None:
+            call = products.call(lay_out(a, b, y, 0, 1, False))
+            _products.keep(key, call, call.details.nbytes)
+        operands = a, b, y, None, bias, None, None
         self._calls.append((call, [(-1, 0) if x is None else self._place(x) for x in operands]))
         return y
 

@@ -1,6 +1,5 @@
 """A net as data flow: nodes on numbered values, which passes may drop, add and reorder."""
 
-import functools
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -147,7 +146,6 @@ class Flow:
         return {value: place for place, node in enumerate(self.nodes) for value in node.writes}
 
 
-@functools.lru_cache(1 << 12)
 def _size(kind: TensorType) -> int:
     size = kind.shape is not None and count(kind.shape)
     return 1 << (size - 1).bit_length() if size else 0

@@ -4,7 +4,6 @@ Caffe2 lets the first request decide a parameter, and lets a name mean other par
 rules. So requests are made to agree before the registry sees them.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -64,7 +63,7 @@ def declare(
 ) -> None:
     """Add a parameter with its first request. If its name was an alias, it no longer is."""
     name, shape = steps[-1].result if steps else asked, first.shape or ()
-    request = Request(asked, steps, call_site(), shape, first.dtype, _tags(tags))
+    request = Request(asked, steps, call_site(), shape, first.dtype, as_tags(map(str, tags)))
     with registry.lock:
         if name in registry.blobs:  # A native model on the same registry made it.
             request_again(registry, name, asked, steps, tags)
@@ -99,11 +98,6 @@ def request_again(
     """Note one more request for the parameter `name`."""
     with registry.lock:
         parameter = registry.blobs[name]
-        agreed = (_tags(tags) - _COMPUTED) | (parameter.tags & _COMPUTED)
+        agreed = (as_tags(map(str, tags)) - _COMPUTED) | (parameter.tags & _COMPUTED)
         request = Request(asked, steps, call_site(), parameter.shape, parameter.dtype, agreed)
         registry.declare(joined(parameter, request, asked not in registry.names))
-
-
-@functools.lru_cache(64)
-def _tags(tags: tuple[Any, ...]) -> frozenset[str]:
-    return as_tags(map(str, tags))

@@ -1,11 +1,11 @@
 """Cutting a window out of a tensor."""
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from paramreg.arrays import INT32
+from paramreg.errors import ShapeError
 from paramreg.graph import Array, Shape
 from paramreg.ops.arguments import Ints
 from paramreg.ops.base import KeepsDtype, register_op
@@ -45,28 +45,26 @@ class _Slicing(KeepsDtype):
 
     def window(self, x: Array, bounds: Sequence[Array]) -> tuple[slice, ...]:
         """The index that selects the slice."""
-        if not bounds:
-            return _fixed_window(x.shape, self.starts, self.ends, self.paramreg_clamps)
-        starts, ends = [tuple(bound.tolist()) for bound in bounds]
+        starts, ends = [tuple(bound.tolist()) for bound in bounds] or (self.starts, self.ends)
         return _window(x.shape, starts, ends, self.paramreg_clamps)
 
 
 def _window(shape: Shape, starts: Ints, ends: Ints, clamps: bool) -> tuple[slice, ...]:
     same_dim("the lengths of starts and ends", len(starts), len(ends))
-    require(len(starts) <= len(shape), f"starts={starts} is longer than the {len(shape)} axes of X")
+    if len(starts) > len(shape):
+        raise ShapeError(f"starts={starts} is longer than the {len(shape)} axes of X")
     window = [slice(0, dim) for dim in shape]
-    for axis, (dim, *given) in enumerate(zip(shape, starts, ends)):
+    for axis, (dim, start, end) in enumerate(zip(shape, starts, ends)):
         if dim:
-            start, end = (dim + 1 + at if at < 0 else min(at, dim) for at in given)
+            start = dim + 1 + start if start < 0 else min(start, dim)
+            end = dim + 1 + end if end < 0 else min(end, dim)
             if clamps:
                 start, end = max(start, 0), max(start, end, 0)
-            span = f"from {starts[axis]} to {ends[axis]}"
-            require(0 <= start <= end, f"cannot slice axis {axis}, of size {dim}, {span}")
+            if not 0 <= start <= end:
+                span = f"from {starts[axis]} to {ends[axis]}"
+                raise ShapeError(f"cannot slice axis {axis}, of size {dim}, {span}")
             window[axis] = slice(start, end)
     return tuple(window)
-
-
-_fixed_window = functools.lru_cache(1 << 10)(_window)  # Views of weights ask in every run.
 
 
 @register_op
