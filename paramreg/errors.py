@@ -68,9 +68,9 @@ def call_site() -> Site:
     if site is not None:
         return site
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
-        frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno)
+    while (file := frame.f_code.co_filename).startswith(_PACKAGE) and (outer := frame.f_back):
+        frame = outer
+    return Site(file, frame.f_lineno)
 
 
 class blame:

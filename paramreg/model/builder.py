@@ -125,6 +125,8 @@ class NetBuilder:
             return ()
         blobs = self.registry.blobs
         used = dict.fromkeys(filter(None, map(self.registry.names.get, list(self.requested))))
+        if not any(blobs[name].reparameterization for name in used):
+            return used
         return dict.fromkeys(own for name in used for own in (name, *blobs[name].adapters))
 
     def stored_types(self) -> dict[str, TensorType]:
@@ -141,7 +143,7 @@ class NetBuilder:
 
     def is_derived(self) -> bool:
         """Whether one of its parameters has a view or a reparameterization."""
-        used = (self.registry.blobs[name] for name in self.registered()) if self.registry else ()
+        used = map(self.registry.blobs.__getitem__, self.registered()) if self.registry else ()
         return any(parameter.views or parameter.reparameterization for parameter in used)
 
     def frozen_parameters(self) -> set[str]:
@@ -164,23 +166,22 @@ class NetBuilder:
 
     def append(self, op: Op) -> None:
         """Add an operator, if it passes its shape rule."""
-        types, ops = self.types, self.ops
-        given = tuple([types.get(name) or self.type_of(name) for name in op.inputs])
-        results = infer_op(op, given)
-        if len(set(op.outputs)) < len(op.outputs) and READS not in op.args:
+        types, ops, inputs, outputs = self.types, self.ops, op.inputs, op.outputs
+        results = infer_op(op, tuple([types.get(name) or self.type_of(name) for name in inputs]))
+        if len(outputs) > 1 and len(set(outputs)) < len(outputs) and READS not in op.args:
             raise ParamregError(f"{op}: two outputs have the same name.")
-        stored = list(filter(self.holds_parameter, op.outputs))
+        stored = list(filter(self.holds_parameter, outputs))
         for name in stored:
-            self._check_write(op, name, results[op.outputs.index(name)])
-        for name, asked in zip(op.inputs, op.via or op.inputs):
+            self._check_write(op, name, results[outputs.index(name)])
+        for name, asked in zip(inputs, op.via or inputs):
             if name not in types and self.registry is None:
                 self.declare_input(name, UNKNOWN)
             elif name not in types:
                 self.requested[asked] = None
-        for name, result in zip(op.outputs, results):
+        for name, result in zip(outputs, results):
             if name not in stored:
                 types[name] = result
-            elif name not in op.inputs:
+            elif name not in inputs:
                 self.requested[name] = None
         ops.append(op)
         self._typed += 1

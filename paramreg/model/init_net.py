@@ -49,8 +49,9 @@ class InitNetBuilder(NetBuilder):
     def registered(self) -> Iterable[str]:
         blobs = self.registry.blobs
         created = [blobs[name] for name in self.requested if name in blobs]
-        created = [blob for p in created for blob in (p, *map(blobs.__getitem__, p.adapters))]
-        return dict.fromkeys(name for p in created for name in (p.name, p.master) if name)
+        if any(p.reparameterization for p in created):
+            created = [blob for p in created for blob in (p, *map(blobs.__getitem__, p.adapters))]
+        return {name: None for p in created for name in (p.name, p.master) if name}
 
     def declare_input(self, name: str, kind: TensorType) -> None:
         raise ParamregError(f"An init net is never fed. Declare {name!r} with model.input().")

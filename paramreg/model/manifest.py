@@ -1,5 +1,6 @@
 """The `Manifest` message, in which the registry travels with a net."""
 
+import functools
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from paramreg.arrays import as_dtype, as_shape, name_of_dtype
+from paramreg.arrays import as_dtype, as_shape
 from paramreg.errors import FormatError, ShapeError
 from paramreg.graph import Graph, Op, TensorType
 from paramreg.passes import derived
@@ -30,19 +31,21 @@ def describe(
 ) -> bytes:
     """The serialized manifest of a net that uses these registered `blobs`."""
     frozen = set(map(registry.canonical, frozen))
-    message = schema.Manifest(version=1)
+    message, written = schema.Manifest(version=1), functools.cache(_type_message)
     for p in blobs:
-        entry = message.parameters.add(
-            name=p.name,
-            tags=sorted(p.tags),
-            aliases=p.aliases or None,
-            only_aliased=p.only_aliased or None,
-            param_type=p.param_type and p.param_type.name,
-            role=p.role or None,
-            owner=p.owner or None,
-            frozen=p.name in frozen or None,
-        )
-        _write_type(entry.type, p.type)
+        entry = message.parameters.add(name=p.name, tags=sorted(p.tags), type=written(p.type))
+        if p.aliases:
+            entry.aliases.extend(p.aliases)
+        if p.only_aliased:
+            entry.only_aliased = True
+        if p.param_type:
+            entry.param_type = p.param_type.name
+        if p.role:
+            entry.role = p.role
+        if p.owner:
+            entry.owner = p.owner
+        if p.name in frozen:
+            entry.frozen = True
         if p.views:
             entry.views = json.dumps({alias: view.to_data() for alias, view in p.views.items()})
         if p.reparameterization:
@@ -50,7 +53,7 @@ def describe(
         if p.views or p.reparameterization:
             message.version = VERSION
     for name, declared in inputs.items():
-        _write_type(message.inputs.add(name=name).type, declared)
+        message.inputs.add(name=name, type=written(declared))
     for index, op in enumerate(ops):
         for position, asked in enumerate(op.via):
             if asked != op.inputs[position].removesuffix(derived.MARK):
@@ -63,13 +66,15 @@ def attached(graph: Graph, described: bytes | None) -> Graph:
     return graph if described is None else replace(graph, args={**graph.args, ARGUMENT: described})
 
 
-def _write_type(message: Any, declared: TensorType) -> None:
+def _type_message(declared: TensorType) -> Any:
+    message = schema.message_class("paramreg.Type")()
     if declared.dtype is not None:
-        message.dtype = name_of_dtype(declared.dtype)
+        message.dtype = declared.dtype.name
     if declared.shape is None:
         message.unknown_rank = True
     else:
-        message.dims.extend([-1 if dim is None else dim for dim in declared.shape])
+        message.dims.extend(-1 if dim is None else dim for dim in declared.shape)
+    return message
 
 
 def read(graph: Graph) -> Any:

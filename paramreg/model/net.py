@@ -246,8 +246,9 @@ def _listed(blobs: Any) -> Sequence[Any]:
 def _checked(kind: str, args: Mapping[str, Any], n_inputs: int, n_outputs: int) -> Operator:
     """The operator with these arguments, copied so that the caller cannot change them later."""
     definition = lookup(kind)
-    args = {name: _frozen(value) for name, value in args.items() if value is not None}
-    check_argument_names(definition, args)
+    if args:
+        args = {name: _frozen(value) for name, value in args.items() if value is not None}
+        check_argument_names(definition, args)
     try:
         operator = definition(args, n_inputs, n_outputs or 1)
         if not n_outputs and (usual := operator.default_outputs()) != 1:

@@ -142,12 +142,11 @@ class Operator:
 
     def default_outputs(self) -> int:
         """How many outputs the builder returns when the caller names none."""
-        return sum(slot.mark in ("", "+") for slot in self.signature()[1])
+        return _count(self.outputs, "?*~")
 
     def complete_outputs(self, inputs: Sequence[str], named: Sequence[str]) -> list[str | None]:
         """`named` plus the outputs that a node needs besides. `None` asks for a fresh name."""
-        needed = sum(slot.mark in ("", "+", "~") for slot in self.signature()[1])
-        return [*named, *[None] * (needed - len(named))]
+        return [*named, *[None] * (_count(self.outputs, "?*") - len(named))]
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
@@ -181,6 +180,11 @@ class Operator:
     def summary(cls) -> str:
         """Internal: the first paragraph of the docstring, on one line."""
         return " ".join(inspect.cleandoc(cls.__doc__ or "").split("\n\n")[0].split())
+
+
+@functools.cache
+def _count(slots: str, but_marks: str) -> int:
+    return sum(word[-1] not in but_marks for word in slots.split())
 
 
 def _parse_slots(text: str) -> tuple[Slot, ...]:

@@ -28,10 +28,13 @@ class ParameterTags:
 # A program may have used "lora" as a tag of its own, so that one keeps its spelling.
 _BUILT_IN = {name: tag for name, tag in vars(ParameterTags).items() if name.isupper()}
 del _BUILT_IN["LORA"]
+_ALONE = {name: frozenset({tag}) for name, tag in _BUILT_IN.items()}
 
 
 def as_tags(tags: str | Iterable[str] | None) -> frozenset[str]:
     """One tag or several as a set. WEIGHT, BIAS and COMPUTED may be in any letter case."""
+    if isinstance(tags, str) and tags in _ALONE:
+        return _ALONE[tags]
     try:
         listed = [tags] if isinstance(tags, str) else tags or ()
         return frozenset([_BUILT_IN.get(tag.upper(), tag) for tag in listed])

@@ -30,8 +30,6 @@ from paramreg.torch import libraries
 from paramreg.torch.holding import Place, Tie, guard
 from paramreg.torch.views import view_keys
 
-_TAGS = {name: frozenset({name}) for name in ("WEIGHT", "BIAS", "COMPUTED")}
-
 
 class Entry(NamedTuple):
     """Where one name of a module leads."""
@@ -102,7 +100,7 @@ def declarations(
         how = steps.get(name, ()), site
         if place and name not in steps and (earlier := place.requests.get(name)):
             how = earlier.steps, earlier.site
-        return Request(name, *how, tuple(tensor.shape), numpy_dtype(tensor.dtype), _TAGS[tag])
+        return Request(name, *how, tuple(tensor.shape), numpy_dtype(tensor.dtype), as_tags(tag))
 
     parameters = {name: created(name, request(name)) for name in found if name not in links}
     for alias, target in links.items():
