@@ -39,8 +39,8 @@ def fastest_step(step, steps=STEPS):
     """The least seconds of a training step, which returns its loss. The loss must fall."""
     losses = [float(step())]
     seconds = fastest(lambda: losses.append(float(step())), steps)
-    if not losses[-1] < losses[0]:
-        raise SystemExit(f"The loss went from {losses[0]} to {losses[-1]}.")
+    if not losses[steps] < losses[0]:
+        raise SystemExit(f"The loss went from {losses[0]} to {losses[steps]}.")
     return seconds
 
 
