@@ -23,9 +23,12 @@ def args_key(args: Mapping[str, Any]) -> Hashable:
 
 def _exact(value: Any) -> Any:
     """Unlike the value itself, this tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    if type(value) is tuple:
+    kind = type(value)
+    if kind is int or kind is str:
+        return value
+    if kind is tuple:
         return tuple(map(_exact, value))
-    return type(value), float(value).hex() if isinstance(value, float | np.floating) else value
+    return kind, float(value).hex() if isinstance(value, float | np.floating) else value
 
 
 def infer_op(op: Op, inputs: tuple[TensorType, ...]) -> tuple[TensorType, ...]:

@@ -15,6 +15,7 @@ from paramreg.proto import schema
 MAX_NESTING = 32
 _OP_FIELDS = frozenset({"input", "output", "type", "arg", "is_gradient_op"})
 _NET_FIELDS = frozenset({"name", "op", "arg", "external_input", "external_output"})
+_LISTS, _TEXTS, _INTEGERS = (tuple, list), (str, bytes), (int, np.integer, np.bool_)
 _BULK = 64  # Lists longer than this become arrays.
 _FLOATS = schema.Argument.FLOATS_FIELD_NUMBER
 
@@ -72,11 +73,11 @@ def _write_op(message: Any, op: Op) -> None:
 
 def write_argument(arg: Any, name: str, value: Any) -> None:
     """Fill an empty `Argument`, choosing the field by the value's Python type."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, _LISTS):
         _write_list(arg, name, value)
-    elif isinstance(value, str | bytes):
+    elif isinstance(value, _TEXTS):
         arg.s = byte_string(value)
-    elif isinstance(value, int | np.integer | np.bool_):
+    elif isinstance(value, _INTEGERS):
         arg.i = int(value)
     elif isinstance(value, float | np.floating):
         arg.f = float(value)
@@ -99,11 +100,11 @@ def _write_list(arg: Any, name: str, items: Sequence[Any]) -> None:
     kinds = set(map(type, items))
     if kinds == {int}:
         arg.ints.extend(items)
-    elif all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds):
+    elif all(issubclass(kind, _INTEGERS) for kind in kinds):
         arg.ints.extend(map(int, items))
     elif all(issubclass(kind, int | float | np.number) for kind in kinds):
         _write_floats(arg, np.array(items, np.float64))
-    elif all(issubclass(kind, str | bytes) for kind in kinds):
+    elif all(issubclass(kind, _TEXTS) for kind in kinds):
         arg.strings.extend(map(byte_string, items))
     elif kinds == {Graph}:
         for graph in items:

@@ -64,7 +64,7 @@ class BlobReference:
         return add_with_blob
 
 
-ONE_BLOB = (str, bytes, BlobReference)
+ONE_BLOB = (BlobReference, str, bytes)
 
 
 class GradientSlice(NamedTuple):
@@ -99,11 +99,14 @@ def ScopedBlobReference(name: str | bytes, net: Any = None) -> BlobReference:
 
 def scoped_names(blobs: Any) -> tuple[str, ...]:
     """The full names of an operator's inputs or outputs: one blob, or a sequence of them."""
-    if isinstance(blobs, ONE_BLOB) or not hasattr(blobs, "__iter__"):
-        blobs = [blobs]
-    names = []
-    for blob in blobs:
-        if not isinstance(blob, ONE_BLOB):
-            raise Caffe2TypeError(f"A blob is a string or a BlobReference, not {blob!r:.60}.")
-        names.append(blob._name if isinstance(blob, BlobReference) else ScopedName(blob))
-    return tuple(names)
+    if type(blobs) is list or (not isinstance(blobs, ONE_BLOB) and hasattr(blobs, "__iter__")):
+        return tuple(map(_scoped_name, blobs))
+    return (_scoped_name(blobs),)
+
+
+def _scoped_name(blob: Any) -> str:
+    if isinstance(blob, BlobReference):
+        return blob._name
+    if not isinstance(blob, str | bytes):
+        raise Caffe2TypeError(f"A blob is a string or a BlobReference, not {blob!r:.60}.")
+    return ScopedName(blob)

@@ -63,7 +63,7 @@ def declare(
 ) -> None:
     """Add a parameter with its first request. If its name was an alias, it no longer is."""
     name, shape = steps[-1].result if steps else asked, first.shape or ()
-    request = Request(asked, steps, call_site(), shape, first.dtype, as_tags(map(str, tags)))
+    request = Request(asked, steps, call_site(), shape, first.dtype, _tags(tags))
     with registry.lock:
         if name in registry.blobs:  # A native model on the same registry made it.
             request_again(registry, name, asked, steps, tags)
@@ -98,6 +98,10 @@ def request_again(
     """Note one more request for the parameter `name`."""
     with registry.lock:
         parameter = registry.blobs[name]
-        agreed = (as_tags(map(str, tags)) - _COMPUTED) | (parameter.tags & _COMPUTED)
+        agreed = (_tags(tags) - _COMPUTED) | (parameter.tags & _COMPUTED)
         request = Request(asked, steps, call_site(), parameter.shape, parameter.dtype, agreed)
         registry.declare(joined(parameter, request, asked not in registry.names))
+
+
+def _tags(tags: tuple[Any, ...]) -> frozenset[str]:
+    return as_tags(str(tags[0]) if len(tags) == 1 else map(str, tags))
