@@ -158,12 +158,11 @@ class Checkpoint(Mapping[str, Array]):
         """A folder's model without the prefix that a wrapper has given all its names, if any."""
         prefixes = {_WRAPPER.findall(name)[0] for name in self.tensors}
         prefix = prefixes.pop() if len(prefixes) == 1 else ""
-        if not (prefix and self.is_folders_model) or self.table.views or self.table.state:
+        if not (prefix and self.is_folders_model):
             return self
 
         def renamed(tensors: dict[str, Stored], table: Table) -> Contents:
-            aliases = {cut(alias): cut(name) for alias, name in table.aliases.items()}
-            return {cut(name): stored for name, stored in tensors.items()}, Table(aliases)
+            return {cut(name): stored for name, stored in tensors.items()}, table.renamed(cut)
 
         cut, bare = operator.methodcaller("removeprefix", prefix), copy.copy(self)
         del bare.architecture

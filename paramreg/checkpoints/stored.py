@@ -77,6 +77,18 @@ class Table:
             {name: self.adapters[name]} if name in self.adapters else {},
         )
 
+    def renamed(self, new: Callable[[str], str]) -> "Table":
+        """The table for tensors that have other names."""
+        return Table(
+            {new(alias): new(name) for alias, name in self.aliases.items()},
+            {new(name): tags for name, tags in self.tags.items()},
+            {new(name): owner and new(owner) for name, owner in self.state.items()},
+            self.random,
+            self.optimizers,
+            {new(a): View.from_data(new(v.root), v.to_data()) for a, v in self.views.items()},
+            {new(name): how for name, how in self.adapters.items()},
+        )
+
     def to_json(self) -> str:
         """The table as files hold it."""
         fields = {"version": VERSION, **vars(self)}

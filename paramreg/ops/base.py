@@ -142,11 +142,11 @@ class Operator:
 
     def default_outputs(self) -> int:
         """How many outputs the builder returns when the caller names none."""
-        return _count(self.outputs, "?*~")
+        return _count(self.outputs, "", "+")
 
     def complete_outputs(self, inputs: Sequence[str], named: Sequence[str]) -> list[str | None]:
         """`named` plus the outputs that a node needs besides. `None` asks for a fresh name."""
-        return [*named, *[None] * (_count(self.outputs, "?*") - len(named))]
+        return [*named, *[None] * (_count(self.outputs, "", "+", "~") - len(named))]
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
@@ -183,8 +183,8 @@ class Operator:
 
 
 @functools.cache
-def _count(slots: str, but_marks: str) -> int:
-    return sum(word[-1] not in but_marks for word in slots.split())
+def _count(slots: str, *marks: str) -> int:
+    return sum(slot.mark in marks for slot in _parse_slots(slots))
 
 
 def _parse_slots(text: str) -> tuple[Slot, ...]:

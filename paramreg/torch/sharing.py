@@ -214,9 +214,10 @@ def _apply_rules(
         for name in found if rules else ():
             sets[0].seen[path := name.replace(".", "/")] = True
             taken = [Step(spelled[rule], to.replace("/", ".")) for rule, to in follow(path, sets)]
+            if taken and not any(step.result in found for step in taken):
+                left_out.setdefault(taken[0].rule, []).append(name)
             while taken and taken[-1].result not in found:
-                if (rule := taken.pop().rule) and not taken:
-                    left_out.setdefault(rule, []).append(name)
+                taken.pop()
             if taken:
                 steps[name] = tuple(taken)
     except SharingError as error:

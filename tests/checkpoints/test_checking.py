@@ -381,3 +381,11 @@ def test_json_that_was_edited_by_hand_is_named_as_the_cause():
     Path("index.json").write_text('// shards\n{"weight_map": {}}')
     with pytest.raises(pr.FormatError, match="not valid JSON"):
         pr.check_checkpoint("index.json")
+
+
+def test_a_wrappers_prefix_is_found_beside_a_view():
+    path, view = folder({}), {"module.turned": Transposed(f"module.{EMBED}")}
+    pr.save_checkpoint(path / "model.safetensors", {f"module.{EMBED}": A}, ties=view)
+    assert found(path) == [("lost", f"module.{EMBED}")]
+    pr.repair_checkpoint(path, "new")
+    assert ties("new") == {HEAD: EMBED, "turned": Transposed(EMBED)}
