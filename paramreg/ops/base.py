@@ -142,11 +142,11 @@ class Operator:
 
     def default_outputs(self) -> int:
         """How many outputs the builder returns when the caller names none."""
-        return _count(self.outputs, "", "+")
+        return count_slots(self.outputs, "", "+")
 
     def complete_outputs(self, inputs: Sequence[str], named: Sequence[str]) -> list[str | None]:
         """`named` plus the outputs that a node needs besides. `None` asks for a fresh name."""
-        return [*named, *[None] * (_count(self.outputs, "", "+", "~") - len(named))]
+        return [*named, *[None] * (count_slots(self.outputs, "", "+", "~") - len(named))]
 
     @classmethod
     def examples(cls, draw: Draw) -> Iterator[Case]:
@@ -183,7 +183,8 @@ class Operator:
 
 
 @functools.cache
-def _count(slots: str, *marks: str) -> int:
+def count_slots(slots: str, *marks: str) -> int:
+    """How many of an operator's inputs or outputs carry one of these marks."""
     return sum(slot.mark in marks for slot in _parse_slots(slots))
 
 

@@ -9,7 +9,7 @@ from paramreg.errors import Site
 from paramreg.graph import UNKNOWN, GradientSlice, Op, TensorType
 from paramreg.graph.nodes import NO_ARGS
 from paramreg.ops.arguments import dtype_code
-from paramreg.ops.base import lookup
+from paramreg.ops.base import count_slots, lookup
 
 Gradient: TypeAlias = str | GradientSlice
 Gradients: TypeAlias = Sequence[Gradient | None]
@@ -55,7 +55,7 @@ class Emitter:
     ) -> Any:
         """Add an operator of type `kind`."""
         count, names = (outputs, ()) if isinstance(outputs, int) else (len(outputs), tuple(outputs))
-        least = _least_outputs(lookup(kind).outputs)
+        least = count_slots(lookup(kind).outputs, "", "~")
         while len(names) < count or len(names) < least:
             names += (self.fresh(),)
         self.ops.append(
@@ -68,11 +68,6 @@ class Emitter:
             raise AttributeError(kind)
         method = vars(self)[kind] = functools.partial(self.add, kind)
         return method
-
-
-@functools.cache
-def _least_outputs(outputs: str) -> int:
-    return sum(word[-1] not in "?*+" for word in outputs.split())
 
 
 class Backward(Emitter):
