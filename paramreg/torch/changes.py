@@ -31,9 +31,15 @@ def untie(module: nn.Module, alias: str, *, optimizer: optim.Optimizer | None = 
     joins the group of the shared one, with a copy of its state.
     """
     found, links = _opened(module, optimizer)
-    names = [name for name in _named(found, alias) if name in links]
+    if any(alias in p.aliases for p in vars(module).get("_paramreg_source", {}).values()):
+        raise SharingError(
+            f"{alias!r} is tied in the code that to_module wrote. Untie it in the model, and call "
+            "to_module again."
+        )
+    asked = _named(found, alias)
+    names = [name for name in asked if name in links]
     if not names:
-        others = [name for name, target in links.items() if root_of(target) == alias]
+        others = [name for name, target in links.items() if root_of(target) in asked]
         hint = f"; untie one of its aliases, such as {others[0]!r}" if others else ""
         raise SharingError(f"{alias!r} is a canonical name{hint or ' and has no aliases'}.")
     for name in names:
@@ -113,6 +119,8 @@ def resize(
         old = found[name].tensor
         if embedding and getattr(embedding(), "weight", None) is old:
             module.config.get_text_config().vocab_size = int(rows)
+            if (bias := module._buffers.get("final_logits_bias")) is not None:  # BART's (1, rows).
+                module.final_logits_bias = _padded(int(rows), bias.T).T.contiguous()
         setattr(found[name].module, found[name].key, new)
         if found[name].key == "weight":
             follow_sizes(found[name].module)

@@ -1,17 +1,16 @@
 """What holds a tie inside a module.
 
 A module that has a tied tensor keeps its parameters and buffers in a `Tensors`, which passes each
-write on to the other names. The modules above it keep their children in a `Children`, which
-carries the ties over to a new submodule. Reading is a plain dict's, so `forward` pays nothing. Ties
-belong to module objects and not to paths, so they survive moves and wrappers.
+write on to the other names. Reading is a plain dict's, so `forward` pays nothing. Ties belong to
+module objects and not to paths, so they survive moves and wrappers.
 """
 
 import itertools
 import sys
 import uuid
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +23,7 @@ from paramreg.torch.libraries import Weak
 from paramreg.torch.views import serve_view
 
 _PROCESS, _numbers = uuid.uuid4().hex, itertools.count()
-_ADVICE = "Untie it first, with paramreg.torch.untie."
+ADVICE = "Untie it first, with paramreg.torch.untie."
 
 
 class Tie:
@@ -43,6 +42,13 @@ class Tie:
     def living(self) -> list["Place"]:
         """The places whose modules still exist, in order."""
         return sorted((p for p in self.places if p.module() is not None), key=lambda p: p.rank)
+
+    def absorb(self, places: Iterable["Place"]) -> None:
+        """Take over places from another tie, behind those of this one."""
+        for place in list(places):
+            place.tie.places.remove(place)
+            place.tie, place.rank = self, max((p.rank for p in self.places), default=0) + 1
+            self.places.append(place)
 
     def assign(self, tensor: Tensor) -> None:
         """Make `tensor` that of every name."""
@@ -100,7 +106,7 @@ class Place:
         try:
             self.view and self.view.shape_of(tuple(tensor.shape))
         except ShapeError as error:
-            raise SharingError(f"{self.name!r} would no longer fit: {error} {_ADVICE}") from None
+            raise SharingError(f"{self.name!r} would no longer fit: {error} {ADVICE}") from None
 
     def take(self, tensor: Tensor, canonical: "Place") -> None:
         """Hold the tie's tensor, or read it from the `canonical` place."""
@@ -123,7 +129,7 @@ class Place:
             return None
         return SharingError(
             f"{self.name!r} is tied to {others[0]!r}, and {what} would change only one of them. "
-            + _ADVICE
+            + ADVICE
         )
 
 
@@ -142,7 +148,7 @@ def follow_sizes(module: Any) -> None:
         setattr(module, "in_channels" if module.transposed else "out_channels", shape[0])
 
 
-class _Guarded(dict[str, Any]):
+class Guarded(dict[str, Any]):
     """Copying and unpickling fill it without its guards."""
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -160,7 +166,7 @@ class _Guarded(dict[str, Any]):
         return value
 
 
-class Tensors(_Guarded):
+class Tensors(Guarded):
     """A module's `_parameters` or `_buffers`."""
 
     def __init__(self, *entries: Any) -> None:
@@ -179,7 +185,7 @@ class Tensors(_Guarded):
             for viewer in (other for other in place.tie.living() if other.view):
                 raise SharingError(
                     f"{viewer.name!r} is a view of {place.name!r}, and needs it while it is "
-                    f"offloaded. Keep that on its device. Or {_ADVICE.lower()}"
+                    f"offloaded. Keep that on its device. Or {ADVICE.lower()}"
                 )
         return dict.__setitem__(self, key, tensor)
 
@@ -206,137 +212,6 @@ def places_in(module: nn.Module | None, prefix: str = "") -> Iterator[tuple[str,
                 yield f"{path}.{key}" if path else key, place
 
 
-class _Succession(NamedTuple):
-    """One name of a place, with the module and the tensor that now have that name, if any do."""
-
-    place: Place
-    name: str
-    holder: nn.Module | None
-    tensor: Tensor | None
-
-
-class Children(_Guarded):
-    """The `_modules` of a module that has ties below it. `path` is that module's, with a dot."""
-
-    path = ""
-
-    def __setitem__(self, key: str, new: Any) -> None:
-        is_move = any(new is other for other in self.values())
-        if self.get(key, new) is not new and not (
-            is_move or libraries.is_insertion(sys._getframe(1))
-        ):
-            self._replace(key, new)
-        dict.__setitem__(self, key, new)
-
-    def __delitem__(self, key: str) -> None:
-        self._replace(key, None)
-        dict.__delitem__(self, key)
-
-    def _successions(self, key: str, new: nn.Module | None) -> Iterator[_Succession]:
-        """Where each tied name of the child `key` is in `new`."""
-        old = dict(places_in(self.get(key)))
-        inside = {place for _, place in places_in(new)}
-        beside = {
-            place for other in self if old and other != key for _, place in places_in(self[other])
-        }
-        holders = {} if new is None else dict(new.named_modules(remove_duplicate=False))
-        for rest, place in old.items():
-            if new is not None and place in inside:
-                libraries.wrapped(new, place, inside)
-            elif place not in beside or len(place.requests) > 1:  # Else it has only moved.
-                is_unwrapped = len(holders) == 1 and any(new is x for x in self[key].modules())
-                holder = new if is_unwrapped else holders.get(rest.rpartition(".")[0])
-                tensor, name = getattr(holder, place.key, None), f"{self.path}{key}.{rest}"
-                if isinstance(tensor, Tensor) and (
-                    place.view or place.key in getattr(holder, place.store)
-                ):
-                    yield _Succession(place, name, holder, tensor)
-                    continue
-                # A module without tensors just drops the name, and so does one for all sides.
-                is_fine = new is None or not new.state_dict(keep_vars=True)
-                is_fine |= set(place.tie.living()) <= set(old.values())
-                if not is_fine and (
-                    error := place.refusal(f"a submodule without the tensor {rest!r}")
-                ):
-                    raise error
-                yield _Succession(place, name, None, None)
-
-    def _replace(self, key: str, new: nn.Module | None) -> None:
-        """Carry the ties of a child over to `new`. All is checked before anything changes."""
-        steps, path = list(self._successions(key, new)), self.path + key
-        brought: dict[Tie, Tensor] = {}
-        for place, name, _, tensor in steps:
-            is_canonical = place is place.tie.living()[0] and not place.view
-            if is_canonical and tensor is not None and name not in list(place.requests)[1:]:
-                # A head that happens to be registered first must not resize an embedding.
-                kinds = [
-                    isinstance(p.module(), nn.Embedding) for p in place.tie.living() if not p.view
-                ]
-                if kinds[0] or not any(kinds) or tensor.shape == tensor_of(place.tie).shape:
-                    brought[place.tie] = tensor
-        leaving = {id(place) for place, _, holder, _ in steps if holder is None}
-        for place, name, holder, tensor in steps:
-            tie = place.tie
-            shared = brought.get(tie, tensor_of(tie))
-            rest_of_tie = [other for other in tie.living() if id(other) not in leaving]
-            for other in rest_of_tie:
-                other.require_fit(shared)
-            wanted = place.view.of(shared).shape if place.view else shared.shape
-            if tensor is not None and tensor.shape != wanted:
-                partner = next((p.name for p in tie.living() if p is not place), place.name)
-                raise SharingError(
-                    f"{name!r} is tied to {partner!r}, so it must have the shape "
-                    f"{tuple(wanted)}, but the new {path!r} has {tuple(tensor.shape)}. {_ADVICE}"
-                )
-            is_dropped = tie not in brought and _is_changed_copy(place, holder, shared)
-            if is_dropped and (error := place.refusal("a changed copy of it, as fusing makes,")):
-                raise error
-            if rest_of_tie and all(other.view for other in rest_of_tie):
-                raise place.refusal("removing it") or AssertionError
-
-        tensors = {place.tie: brought.get(place.tie, tensor_of(place.tie)) for place, *_ in steps}
-        for place, name, holder, tensor in steps:
-            _hand_over(place, name, holder, brought.get(place.tie) is tensor)
-        for tie, tensor in tensors.items():
-            tie.assign(tensor)
-        if new is not None:
-            guard(new, path)
-
-
-def _is_changed_copy(place: Place, holder: nn.Module | None, shared: Tensor) -> bool:
-    """Whether `holder` is a copy of the place's module that has got other values on purpose."""
-    tensors = getattr(holder, place.store, {})
-    twin = getattr(tensors, "places", {}).get(place.key)
-    if twin is None or twin.view or twin.tie.token != place.tie.token:
-        return False
-    own = tensors[place.key]
-    return not (own.is_meta or shared.is_meta or is_same(own, shared))
-
-
-def _hand_over(place: Place, name: str, holder: nn.Module | None, is_canonical: bool) -> None:
-    """Give one name of a place to the module `holder`, or drop it."""
-    tie, is_only = place.tie, len(place.requests) < 2
-    if is_only and holder is None:  # It may be put back, so it stays in the tie, behind the others.
-        place.rank = max(other.rank for other in tie.places) + 1
-        return
-    name = place.name if is_only else name
-    request = place.requests.pop(name, None)
-    if is_only:
-        place.leave()
-    if holder is None:
-        return
-    heir = getattr(getattr(holder, place.store), "places", {}).get(place.key)
-    if heir is None or heir.tie is not tie:
-        if heir:
-            heir.leave()
-        rank = place.rank if is_only else place.rank - 1 if is_canonical else place.rank + 0.5
-        heir = Place(holder, place.key, tie, rank)
-        heir.view, heir.store = place.view, place.store
-        heir.enter()
-    if request:
-        heir.requests[name] = request
-
-
 def tensor_of(tie: Tie) -> Tensor:
     """The tensor of a tie's canonical name."""
     first = tie.living()[0]
@@ -347,54 +222,3 @@ def tensor_of(tie: Tie) -> Tensor:
     )
     tensor: Tensor = tensors[key]
     return tensor
-
-
-def guard(module: nn.Module, path: str = "") -> bool:
-    """Guard the children of every module that has a tie below it. Gives whether it has a tie."""
-    prefix, children = path + "." * bool(path), module._modules.items()
-    below = sum([guard(child, prefix + key) for key, child in children if child is not None])
-    if below:
-        if not isinstance(module._modules, Children):
-            vars(module)["_modules"] = Children(module._modules)
-        vars(module._modules)["path"] = prefix
-    is_tied = isinstance(module._parameters, Tensors) or isinstance(module._buffers, Tensors)
-    if (below + is_tied > 1 or not path) and "_paramreg_hooked" not in vars(module):
-        vars(module)["_paramreg_hooked"] = True
-        module._register_load_state_dict_pre_hook(_refuse_differing_values, with_module=True)  # type: ignore[no-untyped-call]
-    return bool(below or is_tied)
-
-
-def _refuse_differing_values(
-    module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
-) -> None:
-    """Before `load_state_dict` changes anything: the names of each tie must agree."""
-    given: dict[Tie, list[tuple[str, View | None, Tensor]]] = {}
-    for name, place in places_in(module, prefix.rstrip(".")):
-        if (
-            isinstance(value := state.get(name, state.get(libraries.unwrapped(name))), Tensor)
-            and not value.is_meta
-        ):
-            given.setdefault(place.tie, []).append((name, place.view, value))
-    for values in given.values():
-        values.sort(key=lambda entry: 0 if entry[1] is None else 2 - entry[1].is_whole)
-        (first, arranged, whole), *others = values
-        if arranged and not arranged.is_whole:
-            others = [entry for entry in others if entry[1] == arranged]
-        for name, view, value in others:
-            expected = whole if view == arranged else whole.T if arranged else whole
-            if not is_same(view.of(expected) if view and view != arranged else expected, value):
-                raise SharingError(
-                    f"The state dict holds different values for {first!r} and {name!r}, but the "
-                    "module ties them. Drop the wrong one and pass strict=False, or untie them."
-                )
-
-
-def is_same(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors hold the same values, in the narrower of their dtypes. NaN equals NaN."""
-    if a.shape != b.shape:
-        return False
-    if a is b:
-        return True
-    a, b = sorted((a, b), key=lambda tensor: -tensor.element_size())
-    a = a.to(b.device, b.dtype)
-    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())

@@ -63,6 +63,11 @@ def is_insertion(caller: FrameType) -> bool:
     return caller.f_code in (nn.ModuleList.insert.__code__, nn.Sequential.insert.__code__)
 
 
+def is_saving_pretrained() -> bool:
+    """Whether a hook of `state_dict` runs for transformers' `save_pretrained`."""
+    return any(frame.f_code.co_name == "save_pretrained" for frame in _frames(sys._getframe(), 5))
+
+
 def wrapped(wrapper: nn.Module, place: Any, inside: Iterable[Any]) -> None:
     """Check a module that takes the place of a tied one, and holds it. `inside` are its places."""
     configs = [frame.f_locals.get("peft_config") for frame in _frames(sys._getframe(), 12)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,8 @@ from paramreg.registry.parameter import as_tags, created, joined, through
 from paramreg.registry.rules import Rule, RuleSet, checked_rules, follow, refuse_cycles
 from paramreg.registry.values import selected
 from paramreg.torch import libraries
-from paramreg.torch.holding import Place, Tie, guard
+from paramreg.torch.holding import Place, Tie
+from paramreg.torch.parents import guard
 from paramreg.torch.views import view_keys
 
 
@@ -140,10 +141,29 @@ def share(module: nn.Module, rules: Mapping[str, str | View] | None = None) -> R
     for _, model in libraries.pretrained_models(module):
         if _unknown_to_class(model):
             vars(model)["save_pretrained"] = libraries.SavePretrained(model, _unknown_to_class)
+        elif _keep_all_values not in model._state_dict_hooks.values():
+            model.register_state_dict_post_hook(_keep_all_values)
+    _warn_of_shared_memory(found, parameters)
     registry = registry_of(module, parameters)
     for complaint in complaints:
         warn(complaint, UnusedSharingWarning)
     return registry
+
+
+def _warn_of_shared_memory(found: Mapping[str, Entry], canonical: Iterable[str]) -> None:
+    """Two parameters on one array, as `a.data = b.data` makes, look like a tie and are none."""
+    seen: dict[object, str] = {}
+    for name in canonical:
+        tensor = found[name].tensor
+        if type(tensor) is nn.Parameter and tensor.layout is torch.strided and tensor.data_ptr():
+            first = seen.setdefault((tensor.device, tensor.data_ptr(), tensor.numel()), name)
+            if first != name:
+                is_turned = tensor.stride()[::-1] == found[first].tensor.stride() != tensor.stride()
+                target = f"derive.Transposed({first!r})" if is_turned else repr(first)
+                warn(
+                    f"{name!r} and {first!r} are two parameters on the same memory. That is no "
+                    f"tie: a cast or a copy parts them. For one, add the rule {name!r}: {target}."
+                )
 
 
 def _hold(parameter: Parameter, found: Mapping[str, Entry]) -> None:
@@ -160,9 +180,7 @@ def _hold(parameter: Parameter, found: Mapping[str, Entry]) -> None:
             place.enter()
         place.requests[request.name] = request
     for old in {place.tie: name for place, name in earlier.items() if name not in parameter.views}:
-        for place in old.living():  # Its names outside this module.
-            place.tie, place.rank = tie, place.rank + len(places)
-            tie.places.append(place)
+        tie.absorb(old.living())  # Its names outside this module.
     tie.assign(found[parameter.name].tensor)
 
 
@@ -205,12 +223,11 @@ def _apply_rules(
         return dataclasses.replace(rule, source=source, target=target, view=view)
 
     slashed = {a.replace(".", "/"): respelled(b, ".", "/") for a, b in rules.items()}
-    sets = [RuleSet(slashed, "", site)]
-    spelled = {rule: dotted(rule) for rule in sets[0].rules}
     steps: dict[str, tuple[Step, ...]] = {}
     left_out: dict[Rule, list[str]] = {}
     try:
-        refuse_cycles(sets)
+        refuse_cycles(sets := [RuleSet(slashed, "", site)])
+        spelled = {rule: dotted(rule) for rule in sets[0].rules}
         for name in found if rules else ():
             sets[0].seen[path := name.replace(".", "/")] = True
             taken = [Step(spelled[rule], to.replace("/", ".")) for rule, to in follow(path, sets)]
@@ -268,6 +285,17 @@ def _unknown_to_class(module: nn.Module) -> tuple[str, str] | None:
         if is_saved and not is_known and (holder, key) != found[name][:2]:
             return alias, name
     return None
+
+
+def _keep_all_values(module: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    """If its config was untied after `share`, `save_pretrained` must not drop a tied name."""
+    if not prefix and libraries.is_saving_pretrained() and (pair := _unknown_to_class(module)):
+        for alias in meanings(entries(module)).keys() & state.keys():
+            state[alias] = state[alias].clone()
+        warn(
+            f"{pair[0]!r} is still tied to {pair[1]!r}, although the config no longer says so. "
+            "Each is saved as a copy. To train them apart, use paramreg.torch.untie."
+        )
 
 
 def params(

@@ -128,6 +128,28 @@ def test_a_tie_that_the_class_does_not_know_stops_the_save(tmp_path):
     assert torch.equal(logits(type(model).from_pretrained(tmp_path)), logits(model))
 
 
+def test_a_config_that_is_untied_after_share_loses_no_head(tmp_path):
+    prt.share(model := small("gpt2"))
+    model.config.tie_word_embeddings = False
+    with pytest.warns(pr.errors.ParamregWarning, match="'lm_head.weight' is still tied"):
+        model.save_pretrained(tmp_path)
+    assert torch.equal(logits(type(model).from_pretrained(tmp_path)), logits(model))
+
+
+def test_resize_reaches_the_bias_of_barts_logits(tmp_path):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    both = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
+    config = transformers.BartConfig(vocab_size=20, d_model=8, **both)
+    model = transformers.BartForConditionalGeneration(config).eval()
+    model.final_logits_bias.normal_()
+    before = logits(model)
+    prt.resize(model, "lm_head", 24)
+    model.save_pretrained(tmp_path)
+    assert torch.allclose(
+        logits(type(model).from_pretrained(tmp_path))[..., :20], before, atol=1e-6
+    )
+
+
 def test_albert_loads_on_meta_and_names_its_lost_buffers(tmp_path):
     (source := small("albert")).save_pretrained(tmp_path)
     with torch.device("meta"):

@@ -396,3 +396,43 @@ def test_other_optimizers_go_on_after_a_resize(kind):
     before = module.head.weight.detach().clone()
     trained(module, optimizer)
     assert (module.head.weight - before)[5:].abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("rules", [{"h.1": "h.0"}, {"h.1": "h.0", "h.3": "h.2"}, {"h.0": "h.1"}])
+@pytest.mark.parametrize("kept", [(0, 2), (1, 2), (3, 2, 1), (2,)])
+def test_dropping_layers_changes_none_that_stay(rules, kept):
+    module = nn.ModuleDict({"h": nn.ModuleList(nn.Linear(2, 2) for _ in range(4))})
+    prt.share(module, rules)
+    whole = module.h
+    weights = [layer.weight for layer in whole]
+    module["h"] = nn.ModuleList(whole[at] for at in kept)
+    assert all(layer.weight is weights[at] for at, layer in zip(kept, module.h))
+    assert prt.check(module) == []
+    module["h"] = whole
+    assert module.to("meta").h[0].weight is module.h[1].weight is not module.h[2].weight
+
+
+def test_a_borrowed_submodule_leaves_its_own_model_whole():
+    donor, module = shared(1), shared()
+    before = state(donor)
+    with pytest.raises(pr.SharingError, match="'head.weight'.*still tied to 'embed.weight'"):
+        module.head = donor.head
+    module.embed = donor.embed
+    assert_unchanged(donor, before)
+    donor.to("meta")
+    assert is_tied(donor) and is_tied(module) and module.head.weight is donor.head.weight
+
+
+@pytest.mark.parametrize(
+    ("made", "rule"), [(lambda x: x, "'a.weight'"), (lambda x: x.T, r"derive.Transposed\(")]
+)
+def test_parameters_on_one_array_are_said_to_be_no_tie(made, rule):
+    module = nn.ModuleDict({key: nn.Linear(3, 3) for key in "ab"})
+    module.b.weight.data = made(module.a.weight.data)
+    with pytest.warns(pr.errors.ParamregWarning, match=f"add the rule 'b.weight': {rule}"):
+        prt.share(module)
+
+
+def test_untying_the_canonical_submodule_names_an_alias():
+    with pytest.raises(pr.SharingError, match="such as 'head.weight'"):
+        prt.untie(shared(), "embed")
