@@ -59,6 +59,12 @@ class Architecture:
     is_checked: bool = True
     #: The config with its ties switched off, unless that would change what the model computes.
     untied: Config | None = None
+    #: The sizes that the config gives its vocabularies.
+    vocabularies: set[int] = field(default_factory=set)
+
+    def knows_any(self, names: Collection[str]) -> bool:
+        """Whether one of the names is tied or needed."""
+        return any(name in names for name in {*self.needs}.union(*self.pairs))
 
 
 @functools.cache
@@ -75,15 +81,19 @@ def version() -> str:
 
 def beside(path: Path, names: Collection[str]) -> Architecture:
     """The architecture of the `config.json` beside a file that has `names`, if there is one."""
+    if path.name.startswith("adapter_model.") and path.with_name("adapter_config.json").exists():
+        return Architecture("a peft adapter")  # peft looks for every name, and knows no tie.
     path = path.with_name("config.json")
-    if not path.is_file():
+    if not (path.is_file() or path.is_symlink()):
         return Architecture()
     try:
         config = json.loads(path.read_bytes())
         if config.keys() & {"architectures", TIE, *_KINDS}:
             return of(config, names)
-    except (ValueError, AttributeError, RecursionError, OSError) as error:
-        why = f" {error}." if isinstance(error, ValueError | OSError) else ""
+    except OSError as error:
+        warn(f"Cannot read {path}, so the ties that it declares are not checked: {error.strerror}.")
+    except (ValueError, AttributeError, RecursionError) as error:
+        why = f" {error}." if isinstance(error, ValueError) else ""
         warn(f"{path} is not a JSON object, so the ties that it declares are not checked.{why}")
     return Architecture()
 
@@ -95,6 +105,7 @@ def of(config: Config, names: Collection[str]) -> Architecture:
     kinds = (config.get(key) for key in _KINDS)
     found = Architecture(named or str(next(filter(None, kinds), "an unnamed model")))
     found.untied = copy.deepcopy(config)
+    found.vocabularies = {n for key, n in config.items() if "vocab_size" in key and type(n) is int}
     if not _add(found, named or _class_for(config, True), config, found.untied, "", names):
         found.is_checked = config.get(TIE) is True
         head, table = _weight_of(names, _HEADS), _weight_of(names, _TABLES)

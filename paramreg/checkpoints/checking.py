@@ -35,6 +35,8 @@ _BIAS = re.compile(r"(bias\w*|_b|beta)$")
 #: The vectors of an ONNX graph that are no longer are mostly arguments, such as a resize's scales.
 _ARGUMENT_SIZE = 16
 _MOST_THREADS = 4
+#: With more broken ties, a command that chooses for all is too long to read.
+_MOST_CHOICES = 8
 
 
 class Duplicate(NamedTuple):
@@ -75,6 +77,12 @@ class Examination:
         if all(_BIAS.search(name) for found in self.duplicates for name in found.names):
             self.duplicates = list(filter(self.is_declared, self.duplicates))
         architecture = file.architecture
+        if file.other_weights:
+            warn(
+                f"The tensors under {listing(file.other_weights)} in {file.path} were not checked."
+            )
+        if shard_index.NUMBER.search(file.path.name) and any(file.path.parent.glob("*.index.json")):
+            warn(f"{file.path} is one shard. For ties between shards, check its folder.")
         if not architecture.is_checked:
             what = "other ties" if architecture.pairs else "ties"
             warn(
@@ -100,7 +108,11 @@ class Examination:
         return file.path.parent if file.index or file.is_folders_model else file.path
 
     def command(self, *options: str, target: Path | None = None) -> str:
-        """The command line that repairs the checkpoint."""
+        """The command line that repairs the checkpoint, with a choice for each broken tie."""
+        for tie in self.broken if len(self.broken) <= _MOST_CHOICES else ():
+            is_untied = "--untie" in options and self.can_untie(tie)
+            if not is_untied and tie.names.keys().isdisjoint(options):
+                options += ("--keep", self._sides[tie.canonical, tie.differing[0]][0])
         source = self.source
         if source == self.file.path:
             suffix = ".safetensors" if self.file.container == "pickle" else source.suffix
@@ -114,6 +126,9 @@ class Examination:
         """Whether a config can say that the sides of a broken tie are apart."""
         if len({tie.names[name] for name in tie.configured}) < 2:
             return True
+        rows = {self.file.tensors[side].shape[:1] for side in (tie.canonical, *tie.differing)}
+        if len({bool(self.file.architecture.vocabularies & {*size}) for size in rows}) > 1:
+            return False  # One side was resized, and the config has one size for both.
         still = self.untied_groups
         return still is not None and all(
             len({tie.names[name] for name in group if name in tie.names}) < 2 for group in still
@@ -126,30 +141,48 @@ class Examination:
         names = {*self.file.tensors, *self.file.table.aliases}
         return None if config is None else ties.grouped(architectures.of(config, names).pairs)
 
+    @functools.cached_property
+    def _sides(self) -> dict[tuple[str, str], list[str]]:
+        """Per broken tie, the names that are worth keeping, the likeliest first."""
+        tensors, sizes = self.file.tensors, self.file.architecture.vocabularies
+        spoiled = {name for found in self.non_finite for name in found.names}
+
+        def doubts(side: str) -> tuple[bool, ...]:
+            shape = tensors[side].shape
+            return side in spoiled, 0 in shape, sizes.isdisjoint(shape[:1])
+
+        def is_zero(side: str) -> bool:
+            array = storage.comparable(tensors[side])
+            return array is not None and array.dtype.kind not in "OSU" and values.is_zero(array)
+
+        every = ([tie.canonical, *tie.differing] for tie in self.broken)
+        return {
+            (sides[0], sides[1]): sorted([s for s in sides if not is_zero(s)] or sides, key=doubts)
+            for sides in every
+        }
+
     def of_broken_tie(self, tie: Tie) -> Finding:
         """The finding for a tie whose names have different values."""
-        name, other = names = tie.canonical, tie.differing[0]
+        name, _ = names = tie.canonical, tie.differing[0]
         is_configured = set(names) <= set(tie.configured)
         by = f"config.json ({self.file.architecture.name})" if is_configured else "its metadata"
         a, b = (storage.comparable(self.file.tensors[side]) for side in names)
         a = tie.view.of(a) if tie.view else a
-        choices = [name, *tie.differing]
+        choices = self._sides[names]
+        empty = [side for side in (name, *tie.differing) if side not in choices]
         if a is None or b is None or a.dtype.kind in "OSU" or b.dtype.kind in "OSU":
             how = "their values differ"
         elif a.shape != b.shape:
-            choices.sort(key=lambda side: 0 in self.file.tensors[side].shape)
             how = f"their shapes differ: {a.shape} and {b.shape}"
-        elif values.is_zero(a) != values.is_zero(b):
-            choices.remove(empty := name if values.is_zero(a) else other)
-            how = f"their values differ: {empty!r} is all zeros"
+        elif empty:
+            how = f"their values differ: {empty[0]!r} is all zeros"
         elif (gap := values.difference(a, b)).values:
             how = f"{gap.values:,} of their {a.size:,} values differ, by up to {gap.largest:.3g}"
         else:
             how = f"their dtypes differ: {a.dtype} and {b.dtype}"
-        choices.sort(key=lambda side: any(side in found.names for found in self.non_finite))
         mend = self.command("--keep", choices[0])
         others = [shlex.join(["--keep", choice]) for choice in choices[1:3]]
-        others += ["--untie"] * self.can_untie(tie)
+        others += ["--untie"] * (not empty and self.can_untie(tie))
         instead = f" (or with {' or '.join(others)})" if others else ""
         message = (
             f"{listing(tie.differing)} is tied to {name!r} by {by}, but {how}. "

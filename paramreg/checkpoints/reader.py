@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import operator
+import os
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -53,6 +54,8 @@ class Checkpoint(Mapping[str, Array]):
     index: Index | None = None
     #: The keys of what a `torch.save` file holds beside the weights.
     beside: tuple[str, ...] = ()
+    #: Those of them that hold further weights.
+    other_weights: tuple[str, ...] = ()
     #: Whether its weights are under a key such as `model`.
     is_nested = False
     #: What was taken off the front of every name.
@@ -156,9 +159,7 @@ class Checkpoint(Mapping[str, Array]):
 
     def unwrapped(self) -> "Checkpoint":
         """A folder's model without the prefix that a wrapper has given all its names, if any."""
-        prefixes = {_WRAPPER.findall(name)[0] for name in self.tensors}
-        prefix = prefixes.pop() if len(prefixes) == 1 else ""
-        if not (prefix and self.is_folders_model):
+        if not (self.is_folders_model and (prefix := self._wrappers_prefix())):
             return self
 
         def renamed(tensors: dict[str, Stored], table: Table) -> Contents:
@@ -173,6 +174,17 @@ class Checkpoint(Mapping[str, Array]):
             bare.index = Index(self.path, document, lambda p: renamed(*_read_shard(p)), True)
             bare.tensors, bare.table = bare.index.contents()
         return bare
+
+    def _wrappers_prefix(self) -> str:
+        """Beside the usual ones, any that hides the names of the class, as Lightning's does."""
+        names = [*self.tensors, *self.table.aliases]
+        common = os.path.commonprefix(names)  # noqa: RUF071 (they are no paths)
+        if not self.architecture.knows_any(set(names)):
+            for end in (at + 1 for at, mark in enumerate(common) if mark == "."):
+                bare = {name[end:] for name in names}
+                if architectures.beside(self.path, bare).knows_any(bare):
+                    return common[:end]
+        return str(_WRAPPER.findall(common)[0])
 
     def _read(self, mending: bool) -> Contents:
         """Extensions say nothing, so the content decides."""
@@ -212,6 +224,7 @@ class Checkpoint(Mapping[str, Array]):
     def _read_torch(self, archive: zipfile.ZipFile | None) -> Contents:
         file = torch_file.File(self.path, archive)
         self.container, self.beside, self.is_nested = "torch", tuple(file.beside()), file.is_nested
+        self.other_weights = tuple(file.other_weights())
         return file.contents()
 
     def _read_index(self, text: bytes, mending: bool) -> Contents:

@@ -137,7 +137,7 @@ class Repair:
             raise UnknownNameError(f"{name!r} is no side of a tie in {file.path}.{hint}")
         apart = [tie for tie in found.broken if not tie.names.keys() & set(keep)]
         if apart and not untie:
-            lines = [line for tie in apart for line in self._choices(tie)]
+            lines = [line for tie in apart for line in self._choices(tie, keep)]
             raise _Refused(itemized("Nothing was written. Choose how to mend each tie:", lines))
         for tie in apart:
             if not found.can_untie(tie):
@@ -175,9 +175,10 @@ class Repair:
             view.of(array)[...] = part.load()
             self._tensors[view.root] = Stored.of(array)
 
-    def _choices(self, tie: Tie) -> list[str]:
+    def _choices(self, tie: Tie, keep: Sequence[str]) -> list[str]:
         found, sides = self._found, [tie.canonical, *tie.differing]
-        command = functools.partial(found.command, target=self._target)
+        given = [word for name in keep for word in ("--keep", name)]
+        command = functools.partial(found.command, *given, target=self._target)
         lines = [f"To keep one side: {command('--keep', name)}" for name in sides[:3]]
         both = f"To keep both: {command('--untie')}"
         cannot = "--untie is no choice here: no config.json can keep them apart."
@@ -188,12 +189,14 @@ class Repair:
         winner, *rivals = dict.fromkeys(tie.names[name] for name in keep if name in tie.names)
         if rivals:
             raise _Refused(f"Only one of {listing([winner, *rivals])} can be kept.")
-        rows = {self._tensors[name].shape[:1] for name in (tie.canonical, *tie.differing)}
-        size = ((self._file.architecture.untied or {}).get("vocab_size"),)
-        if self._folder and size in list(rows) and self._tensors[winner].shape[:1] != size:
+        rows = {
+            n for side in (tie.canonical, *tie.differing) for n in self._tensors[side].shape[:1]
+        }
+        sizes = rows & self._file.architecture.vocabularies
+        if self._folder and sizes and sizes.isdisjoint(self._tensors[winner].shape[:1]):
             raise _Refused(
                 f"{winner!r} has the shape {self._tensors[winner].shape}, but config.json has a "
-                f"vocab_size of {size[0]}, so the copy would not load. Correct that first."
+                f"vocab_size of {min(sizes)}, so the copy would not load. Correct that first."
             )
         return winner
 

@@ -220,6 +220,18 @@ class File:
             return [as_text(key) for key, value in top.items() if value is not self._weights]
         return [as_text(key) for key, value in top.items() if not _has_tensors({key: value})]
 
+    def other_weights(self) -> list[str]:
+        """The keys beside the weights that hold further matrices, such as an average."""
+        top = self._top if self.is_nested else {}
+        others = {key: value for key, value in top.items() if value is not self._weights}
+        ours = {id(entry) for _, entry in _flattened(self._weights)} if others else set()
+        keys = (
+            name.partition(".")[0]
+            for name, entry in _flattened(others)
+            if isinstance(entry, _Tensor) and len(entry.shape) > 1 and id(entry) not in ours
+        )
+        return list(dict.fromkeys(keys))
+
     def _stored(self, name: str, tensor: _Tensor) -> Stored:
         source, dtype_name, offset, shape, strides = tensor
         as_shape(shape)

@@ -30,6 +30,9 @@ def write(
     path: Path, container: str, source: Checkpoint, tensors: Mapping[str, Stored], table: Table
 ) -> None:
     """Write tensors that come from `source`. What is widened or left out gets a warning."""
+    left = [*source.beside, *(table.state if container == "torch" else ())]
+    if left and path.exists() and path.samefile(source.path):
+        raise FormatError(f"{path} is the source, and would lose its {listing(left, 4)}.")
     tensors = _fitted(path, container, tensors)
     aliases = {alias: name for alias, name in table.aliases.items() if name in tensors}
     table = dataclasses.replace(table, aliases=aliases)
@@ -43,9 +46,8 @@ def write(
         npz_file.write(path, tensors, table)
     else:  # A state dict has no place for an optimizer's state.
         torch_file.write(path, {n: t for n, t in tensors.items() if n not in table.state}, table)
-    left = [*source.beside, *(table.state if container == "torch" else ())]
     if left:
-        warn(f"{path} holds only the weights of {source.path}, and not its {listing(left, 4)}.")
+        warn(f"The copy holds only the weights of {source.path}, and not its {listing(left, 4)}.")
 
 
 def _fitted(path: Path, container: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:

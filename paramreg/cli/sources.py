@@ -1,5 +1,6 @@
 """Opening what a path on the command line names: a model of any kind, or a checkpoint."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # A command on a checkpoint does not wait for the engine to b
 _YAML_SUFFIXES = (".yaml", ".yml")
 _CHECKPOINT_SUFFIXES = (*writer.SUFFIXES, ".onnx", ".pkl", ".pickle", ".json")
 _NET_SUFFIXES = (".pb", ".pbtxt", ".prototxt")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w([\w-]|\.\d)*")
 
 
 class Loaded(NamedTuple):
@@ -63,6 +65,11 @@ class Opener(NamedTuple):
         from paramreg.formats.yaml.nodes import Limits
 
         with terminal.working(f"Reading {path}"):
+            if predict is not None and path.is_dir() and not _holds_nets(path):
+                raise ParamregError(
+                    f"Give one checkpoint at a time. A second path, here {predict}, is only for "
+                    "a predict net."
+                )
             if predict is not None or _holds_nets(path):
                 if self.needs_no_values and predict is None and (net := lone_predict_net(path)):
                     model = outline(net, shapes or {}, verify=not self.no_verify)
@@ -135,7 +142,8 @@ def _holds_nets(path: Path) -> bool:
         ):
             return True
         if not reader.holds_checkpoint(path) and not any(path.glob("*.pb*")):
-            inner = [part for part in sorted(path.iterdir()) if reader.holds_checkpoint(part)]
+            parts = sorted([*path.iterdir(), *path.glob("snapshots/*")])  # As in the Hub's cache.
+            inner = [part for part in parts if reader.holds_checkpoint(part)]
             hint = f" Name one of {listing(inner)}." if inner else ""
             raise FormatError(f"{path} holds no checkpoint, and no init net or minidb.{hint}")
         return not reader.holds_checkpoint(path)
@@ -144,6 +152,11 @@ def _holds_nets(path: Path) -> bool:
         return False
     if suffix == ".pt2":
         raise FormatError(f"paramreg writes PT2 but does not read it. Give the source of {path}.")
+    if _HUB_NAME.fullmatch(path.as_posix()) and not path.parent.exists():
+        raise FormatError(
+            f"Cannot read {path}: No such file or directory. If it names a model on the Hugging "
+            f"Face Hub, fetch that first: hf download {path.as_posix()} --local-dir {path.name}"
+        )
     with files.mapped(path) as data:
         is_init = "init" in path.name and suffix not in _CHECKPOINT_SUFFIXES
         is_init &= data[:2] not in (b"PK", b"\x80\x02")  # Of torch.save, such as init.pth.tar.

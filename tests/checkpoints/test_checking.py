@@ -222,7 +222,8 @@ def test_a_stale_index(second, listed, name, shard):
 def test_a_missing_shard_is_not_papered_over():
     (sharded({EMBED: A}, {"w": B}, {EMBED: 0, "w": 1}, tied=False) / SHARDS[1]).unlink()
     assert ("stale-index", "w") in found("m")
-    assert found(f"m/{SHARDS[0]}") == []
+    with pytest.warns(ParamregWarning, match="is one shard"):
+        assert found(f"m/{SHARDS[0]}") == []
     with pytest.raises(pr.FormatError, match=f"{SHARDS[1]} is missing"):
         pr.repair_checkpoint("m", "new")
 
@@ -389,3 +390,73 @@ def test_a_wrappers_prefix_is_found_beside_a_view():
     assert found(path) == [("lost", f"module.{EMBED}")]
     pr.repair_checkpoint(path, "new")
     assert ties("new") == {HEAD: EMBED, "turned": Transposed(EMBED)}
+
+
+def test_a_peft_adapter_keeps_every_name():
+    Path("m").mkdir()
+    save_file({"q.lora_A.weight": A, "v.lora_A.weight": A}, "m/adapter_model.safetensors")
+    Path("m/adapter_config.json").write_text("{}")
+    (finding,) = pr.check_checkpoint("m")
+    assert finding.kind == "duplicate" and "paramreg repair" not in finding.message
+    command("paramreg repair m -o copy")
+    assert len(load_file("copy/adapter_model.safetensors")) == 2
+
+
+@pytest.mark.parametrize("prefix", ["model.", "net.inner.", "student._orig_mod."])
+def test_any_prefix_that_hides_the_class_is_taken_off(prefix):
+    names = ["transformer.wte.weight", "transformer.ln_f.weight", HEAD]
+    path = folder(dict(zip([prefix + name for name in names], (A, B[0], A))), "GPT2LMHeadModel")
+    assert "lost" in [kind for kind, *_ in found(path)]
+    pr.repair_checkpoint(path, "copy")
+    assert load_file("copy/model.safetensors").keys() == set(names[:2])
+
+
+def test_each_advised_command_mends_all_broken_ties():
+    tensors = {"albert.embeddings.word_embeddings.weight": A, "predictions.decoder.weight": B}
+    tensors |= {"predictions.bias": np.zeros(4, "f"), "predictions.decoder.bias": B[0]}
+    findings = pr.check_checkpoint(folder(tensors, "AlbertForMaskedLM"))
+    assert [("--untie" in f.message, "zeros" in f.message) for f in findings].count((0, 1)) == 1
+    for number, finding in enumerate(findings):
+        line = finding.message[finding.message.index("paramreg repair") :]
+        assert command(line.replace("m-repaired", f"copy{number}")) == 0
+        assert pr.open_checkpoint(f"copy{number}")["predictions.bias"].tolist() == B[0].tolist()
+
+
+def test_a_side_of_another_vocabulary_is_neither_advised_nor_untied():
+    path = folder({EMBED: A[:6], HEAD: B}, vocab_size=8)
+    (finding,) = pr.check_checkpoint(path)
+    assert finding.message.endswith(f"--keep {HEAD}") and "--untie" not in finding.message
+    with pytest.raises(pr.SharingError, match="Choose a side"):
+        pr.repair_checkpoint(path, "copy", untie=True)
+
+
+def test_a_config_that_is_a_dangling_link_gets_a_warning():
+    path = folder({EMBED: A, HEAD: B})
+    (path / "config.json").unlink()
+    (path / "config.json").symlink_to("absent")
+    with pytest.warns(ParamregWarning, match="Cannot read .*config.json"):
+        assert found(path) == []
+
+
+def test_a_training_checkpoint_tells_of_its_other_weights_and_is_not_overwritten():
+    torch = pytest.importorskip("torch")
+    torch.save({"model": {"w": torch.tensor(A)}, "ema": {"w": torch.tensor(B)}}, "run.pt")
+    before = contents(".")
+    with pytest.warns(ParamregWarning, match="under 'ema'"):
+        assert found("run.pt") == []
+    assert command("paramreg convert run.pt -o run.pt") == 2 and contents(".") == before
+
+
+@pytest.mark.parametrize(
+    ("paths", "advice"),
+    [
+        ("Qwen/Qwen2.5-0.5B", "hf download Qwen/Qwen2.5-0.5B"),
+        ("cache", "snapshots/abc"),
+        ("cache/snapshots/abc other", "one checkpoint at a time"),
+    ],
+)
+def test_a_path_that_is_nearly_right_gets_advice(capsys, paths, advice):
+    Path("cache/snapshots").mkdir(parents=True)
+    folder({EMBED: A}).rename("cache/snapshots/abc")
+    assert command(f"paramreg check {paths}") == 2
+    assert advice in " ".join(capsys.readouterr().err.split())
