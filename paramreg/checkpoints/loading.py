@@ -320,8 +320,8 @@ def _misfit(parameter: Parameter, value: Array) -> str:
     if not declared.admits(TensorType(value.shape, None)):
         is_transposed = declared.shape == value.shape[::-1]
         hint = " transform= can transpose it." if is_transposed else ""
-    elif not _widens(value.dtype, FLOAT32 if parameter.master else parameter.dtype):
-        hint = " transform= can convert it."
+    elif not _widens(value.dtype, dtype := FLOAT32 if parameter.master else parameter.dtype):
+        hint = f" transform= can convert it: lambda name, x: x.astype({dtype.name!r})"
     else:
         return ""
     return f"{parameter.name!r} is {declared}, but the file has {TensorType.of(value)}.{hint}"
@@ -341,6 +341,11 @@ def _refuse_other_names(file: Checkpoint, missing: list[str], unused: list[str])
     advice = _wrapper_advice(missing, unused)
     if not advice and not set(unused).isdisjoint(map(in_torch, missing)):
         advice = "Its names are spelled as in PyTorch: pass names='torch'."
+    if not file.table.adapters.keys().isdisjoint(unused):
+        how = next(file.table.adapters[name] for name in unused if name in file.table.adapters)
+        advice = advice or f"It holds adapters: reparameterize the model with {how} first."
+    elif missing and file.table.adapters.keys() >= set(file):
+        advice = advice or "It holds only adapters: pass params= to say which to load."
     advice = advice or "Pass rename= to match names, or strict=False to load the rest."
     raise FormatError(f"{itemized(heading, lines, len(missing) + len(unused))}\n{advice}")
 

@@ -85,7 +85,7 @@ def read(path: Path) -> tuple[dict[str, Stored], Table]:
         noted = {str(entry.key): entry.value for entry in model.metadata_props}
         parts = [
             f"{json.dumps(part)}:{noted[f'paramreg.{part}']}"
-            for part in ("aliases", "tags", "views")
+            for part in ("aliases", "tags", "views", "adapters")
             if f"paramreg.{part}" in noted
         ]
         table = Table.from_json("{" + ",".join(['"version":2', *parts]) + "}")

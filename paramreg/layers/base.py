@@ -5,7 +5,7 @@ from typing import Any
 
 from paramreg import init
 from paramreg.arrays import FLOAT16, FLOAT32, count, is_float
-from paramreg.errors import ParamregError, ShapeError, SharingError, call_site
+from paramreg.errors import ParamregError, ShapeError, SharingError, call_site, warn
 from paramreg.graph import DType, Shape
 from paramreg.init import Initializer
 from paramreg.model import BlobReference, ModelHelper
@@ -90,8 +90,16 @@ class Layer:
         is_converted = isinstance(initializer, init.Given) and initializer.dtype != FLOAT16
         if not is_converted and (dtype == FLOAT32 or getattr(initializer, "master", None)):
             dtype = None
+        name = BlobReference(f"{self.name}_{suffix}")
+        known = self.model.registry.blobs.get(name.name) if self._reuse is None else None
+        is_loaded = known and known.requests and known.requests[0].event == "loaded"
+        if is_loaded and tag == ParameterTags.WEIGHT and name in self.net.builder.registered():
+            warn(
+                f"The layer {self.name!r} shares {name.name!r} with the loaded net. Rename it for "
+                "weights of its own, or pass reuse=True."
+            )
         return self.model.create_param(
-            BlobReference(f"{self.name}_{suffix}"),
+            name,
             shape,
             initializer,
             tag,

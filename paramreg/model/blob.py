@@ -68,6 +68,7 @@ class BlobReference(str):
         if net is None or type(other) is not BlobReference or other.net is not net:
             net = self._net_with(other)
         if not isinstance(other, str):
+            _warn_of_truth(other)
             with net.builder.transaction():
                 return self._apply(kind, net.constant(other, self.dtype), flipped, **args)
         result: BlobReference = net.add(kind, [other, self] if flipped else [self, other], **args)
@@ -79,7 +80,7 @@ class BlobReference(str):
             ids = next((item for item in items if isinstance(item, BlobReference)), None)
             return indexed(self._net_with(ids), self, items)
         part = self.name[index]
-        is_bounded = isinstance(index, slice) and (index.start or index.stop) is not None
+        is_bounded = not isinstance(index, slice) or (index.start or index.stop) is not None
         return SlicedName(part) if is_bounded and part == self.name else part
 
     @property
@@ -135,6 +136,7 @@ class BlobReference(str):
 
     def __mul__(self, other: Any) -> "BlobReference":
         if isinstance(other, int | float) and is_float(self.dtype):
+            _warn_of_truth(other)
             return self._unary("Scale", scale=other)
         return self._apply("Mul", other)
 
@@ -180,6 +182,15 @@ class _Comparison(BlobReference):
         )
 
 
+def _warn_of_truth(operand: object) -> None:
+    """In `x * (ids != 0)`, Python has already compared a name with 0."""
+    if isinstance(operand, bool):
+        warn(
+            f"A blob is computed with a plain {operand}. If that comes from `==` or `!=` on a "
+            "blob, which compare its name, use net.EQ or net.NE. Otherwise write a number."
+        )
+
+
 def _is_index(index: object) -> bool:
     """Whether a string takes it as a position."""
     return hasattr(index, "__index__") and not getattr(index, "ndim", 0)
@@ -203,8 +214,8 @@ def full_name(blob: object) -> str:
         raise ParamregError(f"A blob is a reference or a name, not {repr(blob)[:60]}.{hint}")
     if type(blob) is SlicedName:
         warn(
-            f"A lone slice of the blob {str(blob)!r} is a slice of its name, so this is the whole "
-            "tensor. For some of its rows, write blob[:n, ...]."
+            f"A lone slice or index of the blob {str(blob)!r} is a slice of its name, so this is "
+            "the whole tensor. For some of its rows, write blob[:n, ...] or blob[n, ...]."
         )
     return scoped(blob)
 

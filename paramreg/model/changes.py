@@ -90,7 +90,10 @@ def resize(
         raise ShapeError(f"rows is a positive integer, not {rows!r}.")
 
     def resized(blob: Parameter, rows: int) -> tuple[Parameter, FirstValue]:
-        fresh = for_new_rows(blob, rows, None if blob.owner else initializer)
+        try:
+            fresh = for_new_rows(blob, rows, None if blob.owner else initializer)
+        except ShapeError as error:
+            raise ShapeError(f"The initializer does not fit {blob.name!r}: {error}") from None
         if blob.owner and isinstance(registry[blob.owner].reparameterization, WeightNorm):
             fresh = fresh if blob.role else RowNorms(registry[blob.owner])
         if blob.role:
@@ -122,6 +125,9 @@ def reparameterize(builder: NetBuilder, names: Sequence[str], how: Reparameteriz
     with _changing(builder, names) as registry:
         for name in dict.fromkeys(map(registry.canonical, names)):
             ties.reparameterize(registry, name, how, call_site(), initializers)
+    for model in _users(builder, names) if isinstance(how, WeightNorm) else ():
+        frozen = model.frozen_parameters().intersection(map(registry.canonical, names))
+        model.frozen |= {g for name in frozen for g in registry[name].adapters}
 
 
 def _norms(weight: Parameter) -> Initializer:

@@ -257,7 +257,8 @@ class Workspace:
             if not self._is_loose or self.registry.blobs:
                 raise ParamregError(
                     f"{net.builder.title} is on another registry than this workspace. Build both "
-                    "models with one registry=, or use a workspace for each."
+                    "models with one registry=, or use a workspace for each. A deepcopy of a "
+                    "workspace has a registry of its own; copy.copy keeps the model's."
                 )
             self._storage, self._is_loose = Storage(registry, self._storage.environment), False
 

@@ -358,3 +358,31 @@ def test_a_narrow_average_keeps_its_precision_through_a_resize():
         model.resize("w", 4 + step % 2)
     expected = [2 - 0.999**60] * 3 + [1] * 2
     np.testing.assert_allclose(shadow["w"][:, 0].astype("f"), expected, atol=0.005)
+
+
+def test_a_weight_that_was_frozen_before_its_weight_norm_stays_still():
+    model = language_model()
+    model.freeze("mix_w")
+    model.reparameterize(["mix_w", "embed_w"], WeightNorm())
+    moved = stepped(pr.Workspace(model), optim.Adam(0.05).minimize(model, "loss"))
+    assert moved == {"embed_w", "embed_w_g", "mix_b", "head_b"}
+
+
+def test_adapters_that_do_not_match_get_advice(tmp_path):
+    ours, theirs, plain = (language_model() for _ in range(3))
+    ours.reparameterize("mix_w", LoRA(2, 4))
+    theirs.reparameterize("mix_w", LoRA(2, 8))
+    ws, path = pr.Workspace(ours), tmp_path / "a.safetensors"
+    pr.save_checkpoint(path, ws, params=ours.params(tags="LORA"))
+    with pytest.raises(pr.FormatError, match="reparameterize the model with LoRA"):
+        pr.load_checkpoint(path, pr.Workspace(plain))
+    with pytest.raises(pr.FormatError, match="only adapters: pass params="):
+        pr.load_checkpoint(path, ws)
+    pr.export_onnx(path := tmp_path / "a.onnx", ours, ws, outputs="head")
+    with pytest.raises(pr.ShapeError, match="but the model has LoRA"):
+        pr.load_checkpoint(path, pr.Workspace(theirs))
+
+
+def test_given_rows_that_do_not_fit_name_their_parameter():
+    with pytest.raises(pr.ShapeError, match="does not fit 'head_b'"):
+        language_model().resize(["embed_w", "head_b"], 7, init.Given(np.ones((2, 4), "f")))

@@ -262,3 +262,15 @@ def test_files_of_version_2_open(name):
     assert model.registry["encoder_w"].reparameterization == LoRA(1, 3)
     expected = np.load(folder / "nets-v2" / "expected.npz")["decoder"]  # From real Caffe2.
     assert_close(ws.run(model.net, X, "decoder")["decoder"], expected, 1e-5, 1e-6)
+
+
+def test_yaml_refuses_a_view_that_is_spelled_as_in_python(tmp_path):
+    (tmp_path / "a.yaml").write_text("""
+inputs: {x: [null, 4]}
+share: {b_w: Transposed(a_w)}
+steps:
+  - fc: {name: a, dim_out: 2}
+  - fc: {name: b, dim_out: 4}
+""")
+    with pytest.raises(pr.FormatError, match="transposed: NAME"):
+        pr.load_yaml(tmp_path / "a.yaml")

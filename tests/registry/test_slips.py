@@ -143,3 +143,26 @@ def test_a_containers_memory_is_its_cgroups(listing, files, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert min(cgroup_limits(tmp_path)) == 4096
+
+
+@pytest.mark.parametrize(
+    ("slip", "advice"),
+    [
+        (lambda x: x * (x != 0), "net.NE"),
+        (lambda x: (x == 0) + x, "net.EQ"),
+        (lambda x: x.net.Relu(x[0]), "slice of its name"),
+    ],
+)
+def test_what_python_does_to_a_name_in_place_of_a_tensor_gets_a_warning(slip, advice):
+    model = pr.ModelHelper("m")
+    with pytest.warns(ParamregWarning, match=advice):
+        slip(model.input("x", (None, 3)))
+
+
+def test_a_new_layer_that_takes_a_loaded_weight_gets_a_warning(tmp_path):
+    model = pr.ModelHelper("m")
+    pr.save_nets(tmp_path, model, outputs=layers.fc(model, model.input("x", (None, 3)), "fc", 3))
+    loaded, _ = pr.load_nets(tmp_path)
+    with pytest.warns(ParamregWarning, match="shares 'fc_w' with the loaded net"):
+        layers.fc(loaded, "fc", "fc", 3)
+    layers.fc(loaded, "fc", "fc", 3, reuse=True)

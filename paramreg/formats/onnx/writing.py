@@ -77,6 +77,8 @@ def _checked_model(program: Program, parameters: Sequence[Parameter]) -> onnx.Mo
     }
     if views := {n: [p.name, view.to_data()] for p in parameters for n, view in p.views.items()}:
         noted["views"] = views
+    if adapters := {name: repr(p.reparameterization) for p in parameters for name in p.adapters}:
+        noted["adapters"] = adapters
     helper.set_model_props(model, {f"paramreg.{key}": json.dumps(noted[key]) for key in noted})
     return model
 

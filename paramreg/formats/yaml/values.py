@@ -102,7 +102,11 @@ def shape(node: Node) -> list[int | None]:
 def target(node: Node) -> str | View:
     """A rule's target: a name, `{transposed: TARGET}` or `{rows: TARGET, start: 0, stop: 8}`."""
     if not isinstance(node.value, Mapping):
-        return text(node)
+        if re.match(r"(derive\.)?(Transposed|Rows)\(", name := text(node)):
+            raise node.error(
+                "In YAML, a view is {transposed: NAME} or {rows: NAME, start: 0, stop: 8}."
+            )
+        return name
     keys = ("rows", "start", "stop") if "rows" in node.entries() else ("transposed",)
     source, *limits = map(node.fields("A view", keys, keys).__getitem__, keys)
     with node.blamed():
