@@ -122,13 +122,18 @@ class Examination:
         old, new = (re.sub("^-", "./-", str(path)) for path in (source, target))
         return shlex.join(["paramreg", "repair", old, "-o", new, *options])
 
+    def resized(self, tie: Tie) -> dict[str, int]:
+        """The sides that lack the config's vocabulary although another has it, with its size."""
+        rows = {side: self.file.tensors[side].shape[:1] for side in (tie.canonical, *tie.differing)}
+        sizes = self.file.architecture.vocabularies & set().union(*rows.values())
+        return {side: min(sizes) for side in rows if sizes and sizes.isdisjoint(rows[side])}
+
     def can_untie(self, tie: Tie) -> bool:
         """Whether a config can say that the sides of a broken tie are apart."""
         if len({tie.names[name] for name in tie.configured}) < 2:
             return True
-        rows = {self.file.tensors[side].shape[:1] for side in (tie.canonical, *tie.differing)}
-        if len({bool(self.file.architecture.vocabularies & {*size}) for size in rows}) > 1:
-            return False  # One side was resized, and the config has one size for both.
+        if self.resized(tie):  # The config has one size for all sides.
+            return False
         still = self.untied_groups
         return still is not None and all(
             len({tie.names[name] for name in group if name in tie.names}) < 2 for group in still
@@ -144,22 +149,14 @@ class Examination:
     @functools.cached_property
     def _sides(self) -> dict[tuple[str, str], list[str]]:
         """Per broken tie, the names that are worth keeping, the likeliest first."""
-        tensors, sizes = self.file.tensors, self.file.architecture.vocabularies
+        return {(tie.canonical, tie.differing[0]): self._worth_keeping(tie) for tie in self.broken}
+
+    def _worth_keeping(self, tie: Tie) -> list[str]:
+        tensors, resized = self.file.tensors, self.resized(tie)
         spoiled = {name for found in self.non_finite for name in found.names}
-
-        def doubts(side: str) -> tuple[bool, ...]:
-            shape = tensors[side].shape
-            return side in spoiled, 0 in shape, sizes.isdisjoint(shape[:1])
-
-        def is_zero(side: str) -> bool:
-            array = storage.comparable(tensors[side])
-            return array is not None and array.dtype.kind not in "OSU" and values.is_zero(array)
-
-        every = ([tie.canonical, *tie.differing] for tie in self.broken)
-        return {
-            (sides[0], sides[1]): sorted([s for s in sides if not is_zero(s)] or sides, key=doubts)
-            for sides in every
-        }
+        sides = [tie.canonical, *tie.differing]
+        filled = [side for side in sides if not _is_zero(tensors[side])] or sides
+        return sorted(filled, key=lambda s: (s in spoiled, 0 in tensors[s].shape, s in resized))
 
     def of_broken_tie(self, tie: Tie) -> Finding:
         """The finding for a tie whose names have different values."""
@@ -347,6 +344,11 @@ def _non_finite(name: str, stored: Stored, bits: Array) -> list[Finding]:
         "every output that depends on them. No repair can help: use an earlier checkpoint."
     )
     return [Finding("non-finite", [name], message)]
+
+
+def _is_zero(stored: Stored) -> bool:
+    array = storage.comparable(stored)
+    return array is not None and array.dtype.kind not in "OSU" and values.is_zero(array)
 
 
 def _sample(array: Array) -> object:

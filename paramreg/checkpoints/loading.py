@@ -338,16 +338,19 @@ def _refuse_other_names(file: Checkpoint, missing: list[str], unused: list[str])
     lines = [f"{n!r} is missing from the file.{did_you_mean(n, near)}" for n in missing[:_SHOWN]]
     lines += [f"{n!r} is not in the model.{did_you_mean(n, missing)}" for n in unused[:_SHOWN]]
     heading = f"{file.path} has other names than the model:"
-    advice = _wrapper_advice(missing, unused)
-    if not advice and not set(unused).isdisjoint(map(in_torch, missing)):
-        advice = "Its names are spelled as in PyTorch: pass names='torch'."
-    if not file.table.adapters.keys().isdisjoint(unused):
-        how = next(file.table.adapters[name] for name in unused if name in file.table.adapters)
-        advice = advice or f"It holds adapters: reparameterize the model with {how} first."
-    elif missing and file.table.adapters.keys() >= set(file):
-        advice = advice or "It holds only adapters: pass params= to say which to load."
-    advice = advice or "Pass rename= to match names, or strict=False to load the rest."
+    advice = _wrapper_advice(missing, unused) or _advice(file, missing, unused)
     raise FormatError(f"{itemized(heading, lines, len(missing) + len(unused))}\n{advice}")
+
+
+def _advice(file: Checkpoint, missing: list[str], unused: list[str]) -> str:
+    adapters = file.table.adapters
+    if not set(unused).isdisjoint(map(in_torch, missing)):
+        return "Its names are spelled as in PyTorch: pass names='torch'."
+    if how := next((adapters[name] for name in unused if name in adapters), None):
+        return f"It holds adapters: reparameterize the model with {how} first."
+    if missing and adapters.keys() >= set(file):
+        return "It holds only adapters: pass params= to say which to load."
+    return "Pass rename= to match names, or strict=False to load the rest."
 
 
 def _wrapper_advice(missing: list[str], unused: list[str]) -> str:

@@ -189,14 +189,10 @@ class Repair:
         winner, *rivals = dict.fromkeys(tie.names[name] for name in keep if name in tie.names)
         if rivals:
             raise _Refused(f"Only one of {listing([winner, *rivals])} can be kept.")
-        rows = {
-            n for side in (tie.canonical, *tie.differing) for n in self._tensors[side].shape[:1]
-        }
-        sizes = rows & self._file.architecture.vocabularies
-        if self._folder and sizes and sizes.isdisjoint(self._tensors[winner].shape[:1]):
+        if self._folder and winner in (resized := self._found.resized(tie)):
             raise _Refused(
                 f"{winner!r} has the shape {self._tensors[winner].shape}, but config.json has a "
-                f"vocab_size of {min(sizes)}, so the copy would not load. Correct that first."
+                f"vocab_size of {resized[winner]}, so the copy would not load. Correct that first."
             )
         return winner
 

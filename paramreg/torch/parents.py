@@ -41,10 +41,11 @@ class Children(Guarded):
         self._replace(key, None)
         dict.__delitem__(self, key)
 
-    def _successions(self, key: str, new: nn.Module | None) -> Iterator[_Succession]:
-        """Where each tied name of the child `key` is in `new`."""
+    def _successions(
+        self, key: str, new: nn.Module | None, inside: set[Place]
+    ) -> Iterator[_Succession]:
+        """Where each tied name of the child `key` is in `new`, whose places are `inside`."""
         old = dict(places_in(self.get(key)))
-        inside = {place for _, place in places_in(new)}
         beside = {
             place for other in self if old and other != key for _, place in places_in(self[other])
         }
@@ -76,7 +77,8 @@ class Children(Guarded):
 
     def _replace(self, key: str, new: nn.Module | None) -> None:
         """Carry the ties of a child over to `new`. All is checked before anything changes."""
-        steps, path = list(self._successions(key, new)), self.path + key
+        inside = {place for _, place in places_in(new)}
+        steps, path = list(self._successions(key, new, inside)), self.path + key
         brought: dict[Tie, Tensor] = {}
         for place, name, _, tensor, _ in steps:
             is_canonical = place is place.tie.living()[0] and not place.view
@@ -88,7 +90,6 @@ class Children(Guarded):
                 if kinds[0] or not any(kinds) or tensor.shape == tensor_of(place.tie).shape:
                     brought[place.tie] = tensor
         leaving = {id(place) for place, _, holder, *_ in steps if holder is None}
-        inside = {place for _, place in places_in(new)} if steps else set()
         for place, name, holder, tensor, _ in steps:
             tie = place.tie
             shared = brought.get(tie, tensor_of(tie))
